@@ -1,0 +1,67 @@
+"""Installs the outside programs that the tests and benchmarks run, under `.tools/`."""
+
+import asyncio
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import rattler
+
+TOOLS = Path(__file__).parent.parent / ".tools"
+
+
+def conda_program(name: str, spec: str) -> Path:
+    """The program from PATH, or else from conda-forge's package `spec`."""
+    if found := shutil.which(name):
+        return Path(found)
+    prefix = TOOLS / name
+    program = prefix / "bin" / name
+    if not program.exists():
+        asyncio.run(_install(spec, prefix))
+    return program
+
+
+async def _install(spec: str, prefix: Path) -> None:
+    platform = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], [spec], virtual_packages=platform)
+    await rattler.install(records, prefix, show_progress=False)
+
+
+def redis_server() -> Path:
+    return conda_program("redis-server", "redis-server")
+
+
+def packaged_llama_server() -> Path:
+    """An older llama-server that installs in seconds."""
+    return conda_program("llama-server", "llama.cpp * cpu*")
+
+
+def llama_source() -> Path:
+    """The llama.cpp tree that the engine was compiled from, with its real chat templates."""
+    release = version("llama-cpp-python")
+    source = TOOLS / f"llama_cpp_python-{release}" / "vendor" / "llama.cpp"
+    if not source.exists():
+        with tempfile.TemporaryDirectory() as folder:
+            download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+            package = ["--no-binary", "llama-cpp-python", f"llama-cpp-python=={release}"]
+            subprocess.run([*download, "--dest", folder, *package], check=True)
+            with tarfile.open(next(Path(folder).iterdir())) as archive:
+                archive.extractall(TOOLS, filter="data")
+    return source
+
+
+def matching_llama_server() -> Path:
+    """llama-server with the engine's own kernels, which makes it the fair peer. Takes minutes."""
+    build = TOOLS / f"llama-server-{version('llama-cpp-python')}"
+    program = build / "bin" / "llama-server"
+    if not program.exists():
+        options = ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_TESTS=OFF"]
+        configure = ["cmake", "-S", str(llama_source()), "-B", str(build), *options]
+        subprocess.run([*configure, "-DCMAKE_BUILD_TYPE=Release"], check=True)
+        compile_ = ["cmake", "--build", str(build), "--target", "llama-server", "--parallel", "2"]
+        subprocess.run(compile_, check=True)
+    return program

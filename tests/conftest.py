@@ -1,0 +1,22 @@
+import pytest
+from hypothesis import settings
+
+from tests.support import tiny_models
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """The path of each tiny model: `full`, `window` and `hybrid`."""
+    folder = tmp_path_factory.mktemp("models")
+    paths = {kind: folder / f"{kind}.gguf" for kind in tiny_models.ARCHITECTURES}
+    for kind, path in paths.items():
+        tiny_models.write(kind, path)
+    return paths
+
+
+@pytest.fixture(params=list(tiny_models.ARCHITECTURES))
+def kind(request):
+    return request.param
