@@ -1,0 +1,25 @@
+"""From a spec to a GGUF file, by the cheapest way that works."""
+
+from pathlib import Path
+
+from engine.errors import StartupError
+from engine.models.names import hub_name, local_path
+from engine.models.shelf import Shelf
+
+
+def resolve(spec: str, cache_dir: Path) -> Path:
+    """The model's GGUF file, or its first shard."""
+    if path := local_path(spec):
+        return path
+    name = hub_name(spec)
+    assert name is not None
+    shelf = Shelf(name, cache_dir.expanduser().absolute())
+    try:
+        if path := shelf.find():
+            return path
+        # Imported late: its libraries take longer to load than all the rest of a warm start.
+        from engine.models.fetch import fetch
+
+        return fetch(name, shelf)
+    except OSError as error:
+        raise StartupError(f"Cannot store {name.repo}: {error}") from error
