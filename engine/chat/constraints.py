@@ -1,0 +1,100 @@
+"""Holds sampling to a grammar, with llguidance."""
+
+import threading
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from engine.chat import limits
+from engine.errors import RequestError
+
+
+class Constraint:
+    """One reply's position in a grammar."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    def mask(self, logits: NDArray[np.float32]) -> None:
+        """Set the logits of the tokens that cannot come next to -inf, in place."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        _raise_if_failed(self._matcher)
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
+        np.putmask(logits, allowed == 0, -np.inf)
+
+    def accept(self, token: int) -> None:
+        """A token that the mask forbade is reported by the next `mask`."""
+        if not self._matcher.is_stopped():
+            self._matcher.consume_token(token)
+
+
+class Constraints:
+    """Compiles grammars for one vocabulary, which is indexed on first use: that takes a second."""
+
+    def __init__(
+        self,
+        pieces: Callable[[], list[bytes]],
+        special_ids: Collection[int],
+        end_ids: Sequence[int],
+        tokenize: Callable[[bytes], list[int]],
+    ) -> None:
+        self._vocabulary = lambda: _Vocabulary(pieces(), special_ids, end_ids, tokenize)
+        self._end_ids = list(end_ids)
+        self._tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, grammar: str) -> Constraint:
+        if len(grammar) > limits.MAX_GRAMMAR_CHARS:
+            raise too_large()
+        with self._lock:
+            if self._tokenizer is None:
+                wrapper = TokenizerWrapper(self._vocabulary())
+                self._tokenizer = LLTokenizer(wrapper, eos_token=self._end_ids)
+        brief_errors = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=brief_errors)
+        matcher.compute_bitmask()  # some grammars only fail here, and it is better to know now
+        _raise_if_failed(matcher)
+        return Constraint(matcher)
+
+
+class _Vocabulary:
+    """A tokenizer in the shape that llguidance reads."""
+
+    ANCHOR = b"\x02"
+    bos_token_id = None
+
+    def __init__(
+        self,
+        pieces: list[bytes],
+        special_ids: Collection[int],
+        end_ids: Sequence[int],
+        tokenize: Callable[[bytes], list[int]],
+    ) -> None:
+        self.tokens = pieces
+        self.special_token_ids = sorted({*special_ids, *end_ids})
+        self.eos_token_id = end_ids[0]
+        self._tokenize = tokenize
+        self._anchor_length = len(tokenize(self.ANCHOR))
+
+    def __call__(self, text: bytes | str) -> list[int]:
+        """Tokenize the middle of a text: SentencePiece would put a space before a beginning."""
+        data = text.encode() if isinstance(text, str) else text
+        return self._tokenize(self.ANCHOR + data)[self._anchor_length :]
+
+
+def too_large() -> RequestError:
+    return RequestError(
+        f"The schemas make a grammar of more than {limits.MAX_GRAMMAR_CHARS} characters.",
+        code="invalid_schema",
+    )
+
+
+def _raise_if_failed(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        reason = matcher.get_error().partition("\n")[0][:300]
+        raise RequestError(f"The schema cannot be enforced: {reason}", code="invalid_schema")

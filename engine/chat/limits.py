@@ -1,0 +1,14 @@
+"""What one chat request may ask for. Each bound is well above what real agents send."""
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+MAX_TOOL_NAME_CHARS = 256
+
+# One tool's parameters, or one response format, as compact JSON.
+MAX_SCHEMA_BYTES = 256 * 1024
+MAX_SCHEMA_DEPTH = 64
+# Everything that one reply is constrained to: with `tool_choice: "required"`, all the tools.
+MAX_GRAMMAR_CHARS = 2 * 1024 * 1024
+
+MAX_RENDER_SECONDS = 2.0
+MAX_RENDER_CHARS = 32 * 1024 * 1024
