@@ -1,41 +1,131 @@
-from collections.abc import Callable, Mapping
+"""One model's side of a conversation: the prompt for a request, and how to read the reply."""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-from engine.chat import sandbox
+from engine.chat.grammar import reply_grammar
 from engine.chat.parser import ReplyParser
-from engine.chat.request import ChatRequest
+from engine.chat.reply import ReplyShape, Start
+from engine.chat.request import ChatRequest, Message, invalid
+from engine.chat.template import ChatTemplate
+from engine.chat.variables import template_variables
 from engine.errors import Json
+
+# Marks control-token text in the strings of a JSON value, so that it is tokenized as plain text.
+Quote = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class Turn:
-    prompt: str
-    grammar: str | None
-    visible: frozenset[int]
+    prompt: str  # begins with the BOS token's text, if the template writes it
+    grammar: str | None  # for `Constraints.compile`
+    visible: frozenset[int]  # the special tokens whose text the parser must be fed
+    shape: ReplyShape
 
     def parser(self) -> ReplyParser:
-        return ReplyParser()
+        return ReplyParser(self.shape)
 
 
 class Chat:
-    supports_tools = False
-    supports_thinking = False
+    """Holds no state of any request, so threads may share it."""
 
     def __init__(self, source: str, *, bos: str, eos: str, special: Mapping[str, int]) -> None:
-        self._template = sandbox.compile_template(source)
-        self._fixed = {"bos_token": bos, "eos_token": eos, "add_generation_prompt": True}
-
-    def prepare(self, body: Json, quote: Callable[[Any], Any]) -> Turn:
-        messages = [m.model_dump(exclude_none=True) for m in ChatRequest.parse(body).messages]
-        prompt = sandbox.render(self._template, self._fixed | {"messages": quote(messages)})
-        return Turn(prompt, None, frozenset())
-
-    def next_prompts(self, body: Json, reply: Json, quote: Callable[[Any], Any]) -> tuple[str, str]:
-        first, second = (
-            self.prepare(
-                {"messages": [*body["messages"], reply, {"role": "user", "content": text}]}, quote
-            ).prompt
-            for text in "ab"
+        """`special` has the ids of the vocabulary's control and user-defined tokens, by text."""
+        self._template = ChatTemplate(source, bos=bos, eos=eos)
+        self.supports_tools = self._template.tool_format is not None
+        self.supports_thinking = self._template.thinking is not None
+        self._tokens_in = cache(
+            lambda markers: {t: id_ for t, id_ in special.items() if t.strip() and t in markers}
         )
-        return first, second
+
+    def prepare(self, body: Json, quote: Quote) -> Turn:
+        request = ChatRequest.parse(body)
+        tools = request.callable_tools()
+        if tools and not self.supports_tools:
+            raise invalid(
+                "tools",
+                "this model's chat template has no known format for tool calls. Leave the tools "
+                "out, or serve the model with a template that has one (--chat-template-file)",
+            )
+        prompt, start = self._prompt(request, quote)
+        shape = ReplyShape(
+            start=start,
+            thinking=self._template.thinking,
+            splits_thinking=request.reasoning_format != "none",
+            calls=self._template.tool_format if tools else None,
+            tools=tools,
+            must_call=request.must_call,
+            parallel_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+            answer_schema=request.answer_schema(),
+        )
+        tokens = self._tokens_in(shape.markers())
+        grammar = reply_grammar(shape, tokens) if shape.is_constrained else None
+        return Turn(prompt, grammar, frozenset(tokens.values()), shape)
+
+    def next_prompts(self, body: Json, reply: Json, quote: Quote) -> tuple[str, str]:
+        """Two likely next prompts, which differ from the first character that is still unknown."""
+        request = ChatRequest.parse(body)
+        history = request.messages
+        answer = Message.model_validate({"role": "assistant", "content": ""} | reply)
+        if not any(message.reasoning_content for message in history):
+            answer.reasoning_content = ""  # most clients do not send it back
+        if prefill := request.prefill():
+            history = history[:-1]
+            answer.content = prefill.content + answer.content
+            answer.reasoning_content = prefill.reasoning_content + answer.reasoning_content
+
+        def followed_by(text: str) -> str:
+            calls = answer.tool_calls or []
+            results = [Message(role="tool", content=text, tool_call_id=call.id) for call in calls]
+            following = results or [Message(role="user", content=text)]
+            return self._render(request, [*history, answer, *following], quote, for_reply=True)
+
+        return followed_by("a"), followed_by("b")
+
+    def _prompt(self, request: ChatRequest, quote: Quote) -> tuple[str, Start]:
+        prefill = request.prefill()
+        if prefill is None:
+            for_reply = request.add_generation_prompt is not False
+            prompt = self._render(request, request.messages, quote, for_reply=for_reply)
+            return prompt, self._start_after(prompt)
+        if prefill.content and request.answer_schema() is not None:
+            raise invalid("response_format", "it cannot apply to a message that is already begun")
+        prompt = self._render(request, request.messages[:-1], quote, for_reply=True)
+        return self._continued(prompt, prefill, request, quote)
+
+    def _continued(
+        self, prompt: str, prefill: Message, request: ChatRequest, quote: Quote
+    ) -> tuple[str, Start]:
+        """`prompt`, and then the prefill as the model itself would have written it."""
+        thinking, start = self._template.thinking, self._start_after(prompt)
+        reasoning, content = quote([prefill.reasoning_content, prefill.content])
+        field = request.continue_final_message
+        if not isinstance(field, str):
+            field = "content" if content else "reasoning_content"
+        if thinking is None or start is Start.ANSWERING:
+            return prompt + content, Start.ANSWERING
+        if start is Start.MAY_THINK and reasoning:
+            prompt, start = prompt + thinking.opening, Start.THINKING
+        if field == "reasoning_content":
+            return prompt + reasoning, start
+        if start is Start.THINKING:
+            prompt += reasoning + thinking.closing
+        return prompt + thinking.before_answer + content, Start.ANSWERING
+
+    def _render(
+        self, request: ChatRequest, messages: Sequence[Message], quote: Quote, *, for_reply: bool
+    ) -> str:
+        variables = quote(template_variables(self._template, request, messages))
+        return self._template.render(variables | {"add_generation_prompt": for_reply})
+
+    def _start_after(self, prompt: str) -> Start:
+        thinking, ending = self._template.thinking, prompt.rstrip()
+        if thinking is None:
+            return Start.ANSWERING
+        if ending.endswith(thinking.opening.strip()):
+            return Start.THINKING
+        # With channels, the text that closes thinking is also how every reply begins.
+        closed = ending.endswith(thinking.closing.strip()) and not thinking.before_answer
+        return Start.ANSWERING if closed else Start.MAY_THINK

@@ -43,7 +43,9 @@ class Constraints:
         end_ids: Sequence[int],
         tokenize: Callable[[bytes], list[int]],
     ) -> None:
-        self._vocabulary = lambda: _Vocabulary(pieces(), special_ids, end_ids, tokenize)
+        self._pieces = pieces
+        self._special_ids = special_ids
+        self._tokenize = tokenize
         self._end_ids = list(end_ids)
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
@@ -51,15 +53,19 @@ class Constraints:
     def compile(self, grammar: str) -> Constraint:
         if len(grammar) > limits.MAX_GRAMMAR_CHARS:
             raise too_large()
-        with self._lock:
-            if self._tokenizer is None:
-                wrapper = TokenizerWrapper(self._vocabulary())
-                self._tokenizer = LLTokenizer(wrapper, eos_token=self._end_ids)
         brief_errors = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=brief_errors)
+        matcher = LLMatcher(self._indexed(), grammar, log_level=0, limits=brief_errors)
         matcher.compute_bitmask()  # some grammars only fail here, and it is better to know now
         _raise_if_failed(matcher)
         return Constraint(matcher)
+
+    def _indexed(self) -> LLTokenizer:
+        with self._lock:
+            if self._tokenizer is None:
+                ends = self._end_ids
+                vocabulary = _Vocabulary(self._pieces(), self._special_ids, ends, self._tokenize)
+                self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
+            return self._tokenizer
 
 
 class _Vocabulary:

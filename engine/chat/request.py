@@ -67,6 +67,11 @@ class Message(BaseModel):
     tool_call_id: str | None = None
     tool_calls: list[ToolCall] | None = None
 
+    @field_validator("role")
+    @classmethod
+    def _developer_is_system(cls, role: str) -> str:
+        return "system" if role == "developer" else role
+
     @model_validator(mode="after")
     def _says_something(self) -> Self:
         if not self.model_fields_set & {"content", "reasoning_content", "tool_calls"}:

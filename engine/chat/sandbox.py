@@ -35,7 +35,8 @@ def compile_template(source: str) -> Template:
         block.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "in_time")))
     for assignment in list(tree.find_all(nodes.Assign)):
         assignment.node = _filtered(assignment.node, "in_size")
-    return _SANDBOX.from_string(tree.set_lineno(1).set_environment(_SANDBOX))
+    tree.set_lineno(1).set_environment(_SANDBOX)
+    return _SANDBOX.from_string(tree)
 
 
 def render(template: Template, variables: Json) -> str:
@@ -140,7 +141,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         """Joins the output of the template, and of each macro."""
         kept, size = [], 0
         for piece in pieces:
@@ -161,7 +162,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 return Undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments = [_in_size(value) for value in (*args, *kwargs.values())]
         # The sandbox hands out `str.format` in a wrapper.
         method = getattr(function, "__wrapped__", function)

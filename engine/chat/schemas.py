@@ -16,18 +16,24 @@ TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
+# A wider union, or a reference to itself, is taken to allow anything.
+MAX_UNION_STEPS = 256
+
+
+def is_too_deep(value: Json) -> bool:
+    level: list[Any] = [value]
+    for _ in range(limits.MAX_JSON_DEPTH):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for nodes in children for child in nodes if isinstance(child, (dict, list))]
+        if not level:
+            return False
+    return True
 
 
 def within_limits(schema: Json) -> Json:
     """Raises ValueError, as a pydantic validator does."""
-    level: list[Any] = [schema]
-    for _ in range(limits.MAX_SCHEMA_DEPTH):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for nodes in children for child in nodes if isinstance(child, (dict, list))]
-        if not level:
-            break
-    else:
-        raise ValueError(f"the schema is nested more than {limits.MAX_SCHEMA_DEPTH} levels deep")
+    if is_too_deep(schema):
+        raise ValueError(f"the schema is nested more than {limits.MAX_JSON_DEPTH} levels deep")
     try:
         size = len(orjson.dumps(schema))
     except orjson.JSONEncodeError as error:
@@ -43,41 +49,91 @@ def keyword(schema: Any, name: str, kind: type) -> Any:
     return value if isinstance(value, kind) else kind()
 
 
+def count(schema: Any, name: str) -> int | None:
+    value = schema.get(name) if isinstance(schema, dict) else None
+    return value if type(value) is int and value >= 0 else None
+
+
 def alternatives(schema: Any, root: Json) -> list[Json]:
-    """`schema` as a choice of plain schemas, with no reference or union and at most one `type`."""
+    """`schema` as a choice of plain schemas, each with one `type` and no reference or union."""
     plain: list[Json] = []
-    pending, followed = [schema], set()
-    while pending:
+    pending = [schema]
+    for _ in range(MAX_UNION_STEPS):
         node = pending.pop()
         if reference := keyword(node, "$ref", str):
-            if reference not in followed:
-                followed.add(reference)
-                pending.append(_follow(reference, root))
+            pending.append(_follow(reference, root))
         elif members := keyword(node, "anyOf", list) or keyword(node, "oneOf", list):
-            pending += members
+            pending += members[:MAX_UNION_STEPS]
         elif len(members := keyword(node, "allOf", list)) == 1:
             pending += members
-        elif kinds := keyword(node, "type", list):
-            plain += [node | {"type": kind} for kind in TYPE_NAMES.values() if kind in kinds]
         else:
-            plain.append(node if isinstance(node, dict) else {})
-    return plain or [{}]
+            plain += _by_type(node if isinstance(node, dict) else {})
+        if not pending:
+            return plain or _by_type({})
+    return _by_type({})
 
 
-def constants(schema: Json) -> list[Any]:
-    """The only values that a plain schema allows, if it lists them."""
-    return [schema["const"]] if "const" in schema else list(keyword(schema, "enum", list))
+def constants(plain: Json) -> list[Any]:
+    """The only values that a plain schema allows, if they can be listed."""
+    listable: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+    return list(keyword(plain, "enum", list) or listable.get(plain["type"], []))
 
 
-def types(schema: Any, root: Json) -> set[str]:
-    """The names of the JSON types that `schema` allows."""
-    names: set[str] = set()
-    for option in alternatives(schema, root):
-        if kind := keyword(option, "type", str):
-            names.add(kind)
-        else:
-            names |= {TYPE_NAMES[type(c)] for c in constants(option)} or set(TYPE_NAMES.values())
-    return names | {"integer"} if "number" in names else names
+def members(schema: Json) -> list[tuple[str, Any, bool]]:
+    """An object's properties in order: the name, the schema, and whether it is required."""
+    required = dict.fromkeys(n for n in keyword(schema, "required", list) if isinstance(n, str))
+    properties = keyword(schema, "properties", dict)
+    return [(name, properties.get(name), name in required) for name in properties | required]
+
+
+def standalone(part: Json, root: Json) -> Json:
+    """A part of `root`, with the definitions that it may refer to."""
+    if b'"$ref"' not in orjson.dumps(part):
+        return part
+    return part | {name: root[name] for name in ("$defs", "definitions") if name in root}
+
+
+def closed(schema: Json) -> Json:
+    """Forbid unlisted keys in objects that list theirs, as llama.cpp does.
+
+    The standard allows them by default, and a weak model then invents keys without end.
+    """
+    if b'"allOf"' in orjson.dumps(schema):
+        return schema  # two closed objects have nothing in common
+    return _closed(schema) if schema else {"type": "object"}
+
+
+def _closed(node: Json) -> Json:
+    def close(child: Any) -> Any:
+        if isinstance(child, list):
+            return list(map(close, child))
+        return _closed(child) if isinstance(child, dict) else child
+
+    properties = keyword(node, "properties", dict)
+    if properties and node.keys() & {"anyOf", "oneOf", "$ref", "minProperties"}:
+        return node
+    result = dict(node)
+    for name in node.keys() & {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}:
+        result[name] = close(node[name])
+    for name in ("properties", "$defs", "definitions"):
+        if children := keyword(node, name, dict):
+            result[name] = {key: close(child) for key, child in children.items()}
+    if properties and len(members(node)) == len(properties):
+        result.setdefault("additionalProperties", False)
+    return result
+
+
+def _by_type(node: Json) -> list[Json]:
+    if values := [node["const"]] if "const" in node else keyword(node, "enum", list):
+        return [
+            {"type": name, "enum": matching}
+            for kind, name in TYPE_NAMES.items()
+            if (matching := [value for value in values if type(value) is kind])
+        ]
+    implied = "object" if "properties" in node else "array" if "items" in node else None
+    declared = keyword(node, "type", list) or [node.get("type", implied)]
+    names = [name for name in TYPE_NAMES.values() if name in declared]
+    return [node | {"type": name} for name in names or TYPE_NAMES.values()]
 
 
 def _follow(reference: str, root: Json) -> Any:
