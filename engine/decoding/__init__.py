@@ -1,0 +1,1 @@
+"""Continuous batching. Start at `Lane.step`, which is one turn of the engine's loop."""

@@ -1,0 +1,52 @@
+"""What batches cost on this machine, learned from the ones that have run."""
+
+import numpy as np
+
+MEMORY = 0.99
+REFIT_EVERY = 8
+
+
+class DecodeCost:
+    """Fits the seconds of a decode step to its size and the cells that its tokens attend to.
+
+    A batch of one has its own term, since it runs on different kernels.
+    """
+
+    def __init__(self) -> None:
+        self._moments = np.zeros((4, 4))
+        self._targets = np.zeros(4)
+        self._weights = [1.0, 1.0, 0.0, 0.0]
+        self._steps = 0
+
+    def predict(self, size: int, attended: int) -> float:
+        alone, together, per_token, per_cell = self._weights
+        seconds = (alone if size == 1 else together) + per_token * size + per_cell * attended / 1000
+        return max(seconds, 1e-6)
+
+    def observe(self, size: int, attended: int, seconds: float) -> None:
+        if self._steps > REFIT_EVERY:
+            seconds = min(seconds, 3 * self.predict(size, attended) + 1e-3)  # a hiccup is no trend
+        features = np.array([size == 1, size > 1, size, attended / 1000])
+        self._moments = MEMORY * self._moments + np.outer(features, features)
+        self._targets = MEMORY * self._targets + features * seconds
+        if self._steps % REFIT_EVERY == 0 or self._steps < REFIT_EVERY:
+            # The ridge makes a shape that has not been seen lately look cheap, so it gets tried.
+            weights = np.linalg.solve(self._moments + 0.01 * np.eye(4), self._targets)
+            self._weights = weights.tolist()
+        self._steps += 1
+
+
+class PrefillSpeed:
+    """Prompt tokens a second, lately. It falls as a prompt gets deeper."""
+
+    def __init__(self) -> None:
+        self._tokens = 0.0
+        self._seconds = 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self._tokens / self._seconds if self._seconds else 0.0
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        self._tokens = self._tokens / 2 + tokens
+        self._seconds = self._seconds / 2 + seconds

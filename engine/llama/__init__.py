@@ -1,0 +1,1 @@
+"""The ctypes boundary. Nothing outside this package calls llama.cpp."""

@@ -1,0 +1,102 @@
+"""Runs a worker until its supervisor closes its standard input, or dies."""
+
+import asyncio
+import hmac
+import os
+import sys
+import threading
+import traceback
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from engine import worker as workers
+from engine.errors import RequestError
+from engine.server.embeddings import Embeddings
+from engine.server.feed import Feed
+from engine.server.generation import Generation
+from engine.server.inspection import Inspection
+from engine.server.submission import Submitter
+from engine.settings import MAX_BODY_BYTES, WorkerSettings
+from engine.web import json_response
+
+
+async def serve(settings: WorkerSettings, until: asyncio.Event) -> None:
+    loaded = workers.load(settings)
+    async with _routes(loaded) as routes:
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_guard(settings)])
+        app.add_routes([*routes, web.get("/health", _health)])
+        runner = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01
+        )
+        await runner.setup()
+        if settings.socket:
+            await web.UnixSite(runner, settings.socket, backlog=1024).start()
+        else:
+            await web.TCPSite(runner, settings.host, settings.port, backlog=1024).start()
+        print("ready", flush=True)
+        await until.wait()
+        await runner.cleanup()
+
+
+@asynccontextmanager
+async def _routes(loaded: workers.Loaded) -> AsyncIterator[list[web.RouteDef]]:
+    if loaded.model.is_embedding:
+        yield Embeddings(loaded).routes()
+        return
+    feed = Feed()
+    feeding = asyncio.create_task(feed.run())
+    worker = workers.Worker(loaded, feed.publish)
+    submitter = Submitter(worker)
+    decoding = threading.Thread(target=_or_die, args=[worker.loop.run], name="decode", daemon=True)
+    decoding.start()
+
+    async def events(request: web.Request) -> web.StreamResponse:
+        return await feed.serve(request, worker.tiers.disk)
+
+    yield [
+        *Generation(worker, submitter).routes(),
+        *Inspection(worker, submitter).routes(),
+        web.get("/cache/events", events),
+    ]
+    worker.loop.stop()
+    await asyncio.to_thread(decoding.join)
+    feeding.cancel()
+
+
+def _or_die(run: Callable[[], None]) -> None:
+    """A worker that answers but does not decode would hang its clients. Better to be restarted."""
+    try:
+        run()
+    except Exception:
+        traceback.print_exc(file=sys.stderr)
+        os._exit(1)
+
+
+async def _health(_: web.Request) -> web.Response:
+    return json_response({"status": "ok"})
+
+
+def _guard(settings: WorkerSettings) -> Middleware:
+    expected = f"Bearer {settings.key}".encode()
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            given = request.headers.get("Authorization", "").encode(errors="replace")
+            if (
+                settings.key
+                and request.path != "/health"
+                and not hmac.compare_digest(given, expected)
+            ):
+                raise RequestError("This worker needs its key.", status=401)
+            return await handler(request)
+        except web.HTTPNotFound:
+            error = RequestError(f"The model {settings.name} cannot serve {request.path}.")
+            return json_response(error.body(), error.status)
+        except RequestError as error:
+            return json_response(error.body(), error.status)
+
+    return guard

@@ -1,0 +1,112 @@
+"""The routes of a worker whose model makes embeddings."""
+
+import asyncio
+import base64
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from aiohttp import web
+from numpy.typing import NDArray
+from pydantic import AliasChoices, Field
+
+from engine import sizing
+from engine.errors import ContextOverflowError, RequestError
+from engine.options import Fields
+from engine.prompts import Prompts
+from engine.server import inspection
+from engine.server.submission import split_prompts
+from engine.tokens import Tokens
+from engine.web import json_response, read_json
+from engine.worker import Loaded
+
+MAX_INPUTS = 2048
+DEFAULT_CONTEXT = 8192  # a text is one batch, whose attention mask grows with its square
+TEXTS_PER_BATCH = 64
+
+
+class EmbeddingRequest(Fields):
+    input: Any = Field(validation_alias=AliasChoices("input", "content"))
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Field(ge=1)] | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+
+class Embeddings:
+    def __init__(self, loaded: Loaded) -> None:
+        model = loaded.model
+        self._loaded = loaded
+        self._limit = min(model.trained_context, loaded.settings.ctx or DEFAULT_CONTEXT)
+        self._batch = sizing.batch_tokens(on_gpu=loaded.gpu_memory is not None)
+        cells = max(self._limit, self._batch)
+        self._context = loaded.context(cells=cells, sequences=TEXTS_PER_BATCH, batch=cells)
+        self._prompts = Prompts(model.vocabulary, "", self._limit)
+        self._thread = ThreadPoolExecutor(1, "embed")
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *inspection.tokenizer_routes(self._loaded, self._prompts),
+            web.post("/v1/embeddings", self.embed),
+            web.get("/props", self.props),
+        ]
+
+    async def props(self, _: web.Request) -> web.Response:
+        return json_response(
+            inspection.props(self._loaded, context=self._limit, slots=4, capabilities=["embedding"])
+        )
+
+    async def embed(self, request: web.Request) -> web.Response:
+        asked = EmbeddingRequest.read(await read_json(request))
+        if (asked.dimensions or 0) > (width := self._loaded.model.width):
+            raise RequestError(f"dimensions: this model has {width}", param="dimensions")
+        texts = await asyncio.to_thread(self._tokenize, asked)
+        vectors = []
+        # One batch at a time, so that requests take turns and a disconnect stops the rest.
+        for batch in self._batches(texts):
+            vectors += await asyncio.wrap_future(self._thread.submit(self._context.embed, batch))
+        tokens = sum(map(len, texts))
+        return json_response(
+            {
+                "object": "list",
+                "model": self._loaded.settings.name,
+                "data": [
+                    {"object": "embedding", "index": index, "embedding": _encode(vector, asked)}
+                    for index, vector in enumerate(vectors)
+                ],
+                "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+            }
+        )
+
+    def _tokenize(self, asked: EmbeddingRequest) -> list[Tokens]:
+        inputs = split_prompts(asked.input)
+        if len(inputs) > MAX_INPUTS:
+            raise RequestError(f"input: at most {MAX_INPUTS} texts at once", param="input")
+        texts = []
+        for item in inputs:
+            text = self._prompts.raw(item, "input", add_special=True, parse_special=False)
+            if not len(text):
+                raise RequestError("input: a text is empty", param="input")
+            if len(text) > self._limit and asked.truncation != "auto":
+                raise ContextOverflowError(len(text), self._limit, "input")
+            # The last token is the separator that some models pool from.
+            texts.append(np.delete(text, slice(self._limit - 1, -1)))
+        return texts
+
+    def _batches(self, texts: list[Tokens]) -> list[list[Tokens]]:
+        batches: list[list[Tokens]] = []
+        room = 0
+        for text in texts:
+            if len(text) > room or len(batches[-1]) == TEXTS_PER_BATCH:
+                batches.append([])
+                room = self._batch
+            batches[-1].append(text)
+            room -= len(text)
+        return batches
+
+
+def _encode(vector: NDArray[np.float32], asked: EmbeddingRequest) -> Any:
+    kept = vector[: asked.dimensions]
+    unit = (kept / (np.linalg.norm(kept) or 1)).astype("<f4")
+    return (
+        base64.b64encode(unit.data).decode() if asked.encoding_format == "base64" else unit.tolist()
+    )

@@ -1,0 +1,59 @@
+"""`GET /cache/events`: what each slot and tier holds, and then every change, a line each."""
+
+import asyncio
+
+import orjson
+from aiohttp import web
+
+from engine.cache.blocks import BlockHash, pack
+from engine.cache.catalog import Catalog
+from engine.cache.disk import DiskTier
+from engine.cache.events import CacheEvent
+from engine.server.mailbox import Mailbox
+
+BLOCKS_PER_LINE = 2048
+MAX_BACKLOG = 100_000
+
+
+class Feed:
+    def __init__(self) -> None:
+        self._mailbox = Mailbox[CacheEvent]()
+        self.publish = self._mailbox.post
+        self._places: dict[str, set[BlockHash]] = {}
+        self._listeners: set[asyncio.Queue[CacheEvent]] = set()
+
+    async def run(self) -> None:
+        while True:
+            for event in await self._mailbox.take_all():
+                if event.place != "disk":  # which other workers change too, so it is read afresh
+                    event.apply(self._places.setdefault(event.place, set()))
+                for listener in list(self._listeners):
+                    listener.put_nowait(event)
+                    if listener.qsize() > MAX_BACKLOG:
+                        self._listeners.discard(listener)
+
+    async def serve(self, request: web.Request, disk: DiskTier | None) -> web.StreamResponse:
+        listener = asyncio.Queue[CacheEvent]()
+        places = {place: list(blocks) for place, blocks in self._places.items()}
+        self._listeners.add(listener)
+        try:
+            if disk:
+                places["disk"] = await asyncio.to_thread(lambda: disk.query(Catalog.all_keys) or [])
+            response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+            await response.prepare(request)
+            for place, blocks in places.items():
+                await response.write(_lines(CacheEvent(place, "hold", blocks)))
+            while listener in self._listeners:
+                await response.write(_lines(await listener.get()))
+            return response
+        finally:
+            self._listeners.discard(listener)
+
+
+def _lines(event: CacheEvent) -> bytes:
+    lines = []
+    for start in range(0, len(event.blocks) or 1, BLOCKS_PER_LINE):
+        change = "add" if start and event.change == "hold" else event.change
+        blocks = pack(event.blocks[start : start + BLOCKS_PER_LINE])
+        lines.append(orjson.dumps([event.place, change, blocks], option=orjson.OPT_APPEND_NEWLINE))
+    return b"".join(lines)

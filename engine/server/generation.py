@@ -1,0 +1,105 @@
+"""The routes that generate text: submit the jobs, and relay their reports to the client."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+
+from aiohttp import web
+
+from engine.decoding.job import Finished, Job, Progress, Report
+from engine.decoding.reply import Piece
+from engine.errors import Json, RequestError
+from engine.server.mailbox import Mailbox
+from engine.server.shapes import ChatShape, NativeShape, Shape, TextShape
+from engine.server.submission import Submission, Submitter
+from engine.settings import PIN_HEADER, SCOPE_HEADER
+from engine.web import event, json_response, read_json
+from engine.worker import Worker
+
+Reports = list[tuple[Job, Progress | Piece | Finished]]
+
+
+class Generation:
+    def __init__(self, worker: Worker, submitter: Submitter) -> None:
+        self._worker = worker
+        self._submitter = submitter
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/chat/completions", self.chat),
+            web.post("/v1/completions", self.text),
+            web.post("/completion", self.native),
+            web.post("/infill", self.infill),
+        ]
+
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, self._submitter.for_chat, ChatShape)
+
+    async def text(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, self._submitter.for_completion, TextShape)
+
+    async def native(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, self._submitter.for_completion, NativeShape)
+
+    async def infill(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, self._submitter.for_infill, NativeShape)
+
+    async def _answer(
+        self, request: web.Request, submit: Callable[[Json, str], Submission], kind: type[Shape]
+    ) -> web.StreamResponse:
+        body, scope = await read_json(request), request.headers.get(SCOPE_HEADER, "")
+        submission = await asyncio.to_thread(submit, body, scope)
+        submission.jobs[0].pins_slot = PIN_HEADER in request.headers
+        shape = kind(submission, self._worker.loaded.settings.name, self._submitter.vocabulary)
+        async with aclosing(self._run(shape)) as batches:
+            if submission.options.stream:
+                response = await _stream(request, shape, batches)
+            else:
+                async for reports in batches:
+                    for job, report in reports:
+                        shape.collect(job, report)
+                response = json_response(shape.whole())
+        if isinstance(shape, ChatShape) and shape.is_complete:
+            self._prepare_next_turn(shape, body, scope)
+        return response
+
+    async def _run(self, shape: Shape) -> AsyncGenerator[Reports, None]:
+        mailbox = Mailbox[tuple[Job, Report]]()
+        for job in shape.jobs:
+            job.report = lambda job, report: mailbox.post((job, report))
+        self._worker.loop.submit(shape.jobs)
+        try:
+            while not shape.is_complete:
+                reports: Reports = []
+                for job, report in await mailbox.take_all():
+                    if isinstance(report, RequestError):
+                        raise report
+                    reports.append((job, report))
+                yield reports
+        finally:
+            for job in shape.jobs:
+                job.is_cancelled = True
+
+    def _prepare_next_turn(self, shape: ChatShape, body: Json, scope: str) -> None:
+        job = shape.jobs[0]
+        if job.reply and job.may_reuse and not (job.is_deterministic or job.usage.truncated):
+            next_form = self._submitter.next_form
+            self._worker.loop.when_idle(lambda: next_form(body, shape.message(job), job, scope))
+
+
+async def _stream(
+    request: web.Request, shape: Shape, batches: AsyncIterator[Reports]
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    try:
+        async for reports in batches:
+            chunks: list[Json] = []
+            for job, report in reports:
+                shape.collect(job, report)
+                chunks += shape.chunks(job, report)
+            await response.write(b"".join(map(event, chunks)))
+        await response.write(shape.terminator)
+    except RequestError as error:
+        await response.write(event(error.body()))
+    return response

@@ -1,0 +1,150 @@
+"""The routes that only look: at text, at the model and at the slots."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from engine.errors import Json
+from engine.llama import library
+from engine.options import Fields, GenerationOptions
+from engine.prompts import Prompts
+from engine.server.submission import Submitter, split_prompts
+from engine.settings import SCOPE_HEADER
+from engine.tokens import Tokens
+from engine.web import json_response, read_json
+from engine.worker import Loaded, Worker
+
+
+class TokenizeRequest(Fields):
+    content: Any = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeRequest(Fields):
+    tokens: list[int] = []
+
+
+def props(loaded: Loaded, *, context: int, slots: int, capabilities: list[str]) -> Json:
+    vocabulary = loaded.model.vocabulary
+    return {
+        "default_generation_settings": {"n_ctx": context, "params": {}},
+        "total_slots": slots,
+        "model_alias": loaded.settings.name,
+        "model_path": loaded.settings.model.name,
+        "modalities": {"vision": False, "audio": False},
+        "bos_token": vocabulary.text(vocabulary.bos),
+        "eos_token": vocabulary.text(vocabulary.eos),
+        "build_info": f"warmslot, llama-cpp-python {library.build().split()[0]}",
+        "warmslot": {
+            "capabilities": capabilities,
+            "device": loaded.device,
+            "trained_context": loaded.model.trained_context,
+        },
+    }
+
+
+def tokenizer_routes(loaded: Loaded, prompts: Prompts) -> list[web.RouteDef]:
+    vocabulary = loaded.model.vocabulary
+
+    def describe(token: int) -> Json:
+        piece = vocabulary.piece(token)
+        try:
+            return {"id": token, "piece": piece.decode()}
+        except UnicodeDecodeError:
+            return {"id": token, "piece": list(piece)}
+
+    def tokenize(body: Json) -> Json:
+        asked = TokenizeRequest.read(body)
+        tokens = prompts.raw(
+            asked.content,
+            "content",
+            add_special=asked.add_special,
+            parse_special=asked.parse_special,
+        ).tolist()
+        return {"tokens": [*map(describe, tokens)] if asked.with_pieces else tokens}
+
+    def detokenize(body: Json) -> Json:
+        tokens = prompts.raw(DetokenizeRequest.read(body).tokens, "tokens", add_special=False)
+        return {"content": vocabulary.detokenize(tokens)}
+
+    return [
+        web.post("/tokenize", in_thread(tokenize)),
+        web.post("/detokenize", in_thread(detokenize)),
+    ]
+
+
+def in_thread(answer: Callable[[Json], Json]) -> Handler:
+    async def handle(request: web.Request) -> web.Response:
+        return json_response(await asyncio.to_thread(answer, await read_json(request)))
+
+    return handle
+
+
+class Inspection:
+    def __init__(self, worker: Worker, submitter: Submitter) -> None:
+        self._worker = worker
+        self._submitter = submitter
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *tokenizer_routes(self._worker.loaded, self._submitter.prompts),
+            web.post("/apply-template", in_thread(self._apply_template)),
+            web.post("/prompt-tokens", self.prompt_tokens),
+            web.get("/props", self.props),
+            web.get("/slots", self.slots),
+            web.get("/statistics", self.statistics),
+        ]
+
+    def _apply_template(self, body: Json) -> Json:
+        return {
+            "prompt": self._submitter.prompts.unquote(self._submitter.prepare_turn(body).prompt)
+        }
+
+    async def prompt_tokens(self, request: web.Request) -> web.Response:
+        """The tokens of a chat or a completion in one call, as little-endian 32-bit integers."""
+        body, scope = await read_json(request), request.headers.get(SCOPE_HEADER, "")
+        prompts = self._submitter.prompts
+
+        def tokenize() -> Tokens:
+            if "messages" in body:
+                return prompts.chat(self._submitter.prepare_turn(body).prompt, scope)
+            return prompts.completion(split_prompts(body.get("prompt"))[0], may_truncate=False)
+
+        return web.Response(body=(await asyncio.to_thread(tokenize)).astype("<i4").tobytes())
+
+    async def props(self, _: web.Request) -> web.Response:
+        worker, chat = self._worker, self._submitter.chat
+        able = {
+            "completion": True,
+            "tools": chat.supports_tools,
+            "thinking": chat.supports_thinking,
+        }
+        result = props(
+            worker.loaded,
+            context=worker.sizes.context,
+            slots=worker.sizes.slots,
+            capabilities=[name for name, has in able.items() if has],
+        )
+        defaults = GenerationOptions.read(self._submitter.defaults)
+        result["default_generation_settings"]["params"] = defaults.model_dump()
+        result["chat_template"] = self._submitter.template
+        result["warmslot"] |= worker.describe()
+        return json_response(result)
+
+    async def slots(self, _: web.Request) -> web.Response:
+        shared = {"n_ctx": self._worker.sizes.context}
+        return json_response(
+            [
+                {"id": slot.id, "is_processing": slot.is_busy, "n_prompt_tokens": len(slot.tokens)}
+                | shared
+                for slot in self._worker.loop.lane.cache.pool.slots
+            ]
+        )
+
+    async def statistics(self, _: web.Request) -> web.Response:
+        return json_response(self._worker.statistics())

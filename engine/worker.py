@@ -1,0 +1,143 @@
+"""Loads a model and puts the engine together around it."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xxhash import xxh3_64_hexdigest
+
+from engine import machine, sizing
+from engine.cache.blocks import BLOCK_TOKENS
+from engine.cache.disk import DiskTier
+from engine.cache.events import Publish
+from engine.cache.pool import Pool
+from engine.cache.prefixes import PrefixCache
+from engine.cache.ram import RamTier
+from engine.cache.tiers import Tiers
+from engine.decoding.deterministic import DeterministicLane
+from engine.decoding.job import Job
+from engine.decoding.lane import Lane, Totals, Tuning
+from engine.decoding.loop import DecodeLoop
+from engine.errors import Json
+from engine.identity import identity
+from engine.llama import library
+from engine.llama.context import Context
+from engine.llama.model import Model
+from engine.settings import WorkerSettings
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model on its device."""
+
+    settings: WorkerSettings
+    model: Model
+    threads: int
+    device: str
+    gpu_memory: Callable[[], int] | None
+    """The bytes still free for this worker, if it runs on a GPU."""
+
+    def context(self, *, cells: int, sequences: int, batch: int) -> Context:
+        return Context(
+            self.model, cells=cells, sequences=sequences, batch=batch, threads=self.threads
+        )
+
+
+def load(settings: WorkerSettings) -> Loaded:
+    """A lone worker spreads over all the GPUs. Several take one each, in turn."""
+    threads = settings.threads or max(1, machine.usable_cores() // settings.workers)
+    gpus = library.gpus() if settings.gpu_layers else []
+    if not gpus:
+        model = Model(settings.model, gpu_layers=settings.gpu_layers)
+        return Loaded(settings, model, threads, f"CPU, {threads} threads", None)
+    own = gpus if settings.workers == 1 else [gpus[settings.number % len(gpus)]]
+    neighbours = -(-settings.workers // len(gpus))
+    model = Model(
+        settings.model, gpu_layers=settings.gpu_layers, gpu=own[0].index if len(own) == 1 else None
+    )
+
+    def free_memory() -> int:
+        now = library.gpus()
+        share = sum(gpu.total_bytes for gpu in own) // neighbours - model.weight_bytes
+        return min(share, sum(now[gpu.index].free_bytes for gpu in own))
+
+    return Loaded(settings, model, threads, " + ".join(gpu.name for gpu in own), free_memory)
+
+
+class Worker:
+    def __init__(self, loaded: Loaded, publish: Publish) -> None:
+        settings, model = loaded.settings, loaded.model
+        self.loaded = loaded
+        self.footprint = sizing.measure(model, loaded.threads)
+        gpu_memory = loaded.gpu_memory() if loaded.gpu_memory else None
+        self.sizes = sizes = sizing.fit(settings, model, self.footprint, gpu_memory)
+        self.is_stateful = self.footprint.state_bytes > 0
+        cells = sizes.pool + BLOCK_TOKENS  # a block on its way in, or a batch's padding
+        # Some models switch to other position frequencies in a context past their original one.
+        original = int(model.architecture_value("rope.scaling.original_context_length") or 0)
+        self._fewest_cells = original + 1 if cells > original else 0
+        self.identity = identity(
+            settings.model,
+            settings.cache_dir,
+            library.build(),
+            settings.gpu_layers if loaded.gpu_memory else 0,
+            self._fewest_cells,
+        )
+
+        disk = None
+        if settings.cache_disk:
+            disk = DiskTier(settings.cache_dir, settings.cache_disk, publish)
+            disk.tidy()
+        self.tiers = Tiers(RamTier(settings.cache_ram, publish), disk)
+        self.totals = Totals()
+        self._tuning = Tuning(
+            sizes.context,
+            sizes.batch,
+            gpu_memory is not None,
+            not model.is_recurrent,
+            settings.draft,
+        )
+        context = loaded.context(cells=cells, sequences=sizes.slots, batch=sizes.batch)
+        pool = Pool(context, sizes.slots, sizes.pool)
+        cache = PrefixCache(context, pool, self.tiers, publish, is_stateful=self.is_stateful)
+        lane = Lane(context, cache, self._tuning, self.totals)
+        self.loop = DecodeLoop(lane, self.tiers, self._open_deterministic)
+
+    def _open_deterministic(self, job: Job) -> DeterministicLane:
+        needed = min(self.sizes.context, len(job.tokens) + job.max_tokens) + BLOCK_TOKENS
+        cells = max(needed, self._fewest_cells)
+        context = self.loaded.context(cells=cells, sequences=1, batch=BLOCK_TOKENS)
+        return DeterministicLane(
+            context, self.tiers, self._tuning, self.totals, is_stateful=self.is_stateful
+        )
+
+    def describe(self) -> Json:
+        """What the gateway needs to know beyond llama-server's `/props`."""
+        disk = self.tiers.disk
+        disk_name = disk and f"{socket.gethostname()}:{disk.folder.resolve()}"
+        return {
+            "identity": self.identity,
+            "disk": disk_name and xxh3_64_hexdigest(disk_name.encode()),
+            "kv_tokens": self.sizes.pool,
+            "kv_bytes": self.sizes.pool * self.footprint.cell_bytes
+            + self.sizes.slots * self.footprint.state_bytes,
+        }
+
+    def statistics(self) -> dict[str, float]:
+        """Safe to call from any thread: it only reads numbers."""
+        lane, ram, disk = self.loop.lane, self.tiers.ram, self.tiers.disk
+        cell = self.footprint.cell_bytes
+        return vars(self.totals) | {
+            "pool_bytes": lane.cache.pool.used_cells * cell,
+            "pool_budget": lane.cache.pool.capacity * cell,
+            "pool_evictions": lane.cache.evictions,
+            "ram_bytes": ram.used_bytes,
+            "ram_budget": ram.budget,
+            "ram_evictions": ram.evictions,
+            "disk_bytes": disk.used_bytes if disk else 0,
+            "disk_budget": disk.budget if disk else 0,
+            "disk_evictions": disk.evictions if disk else 0,
+            "pauses": lane.jobs.pauses,
+            "seconds_busy": self.loop.seconds_busy,
+            "seconds_computing": self.loop.seconds_computing,
+        }

@@ -1,0 +1,29 @@
+"""The one shape that every request takes, whatever dialect it arrived in."""
+
+from dataclasses import dataclass
+
+from engine.errors import Json
+
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
+NATIVE = "/completion"
+INFILL = "/infill"
+EMBEDDINGS = "/v1/embeddings"
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request to one of llama-server's routes. Unknown fields and key order survive."""
+
+    path: str
+    body: Json
+    rewrites: tuple[str, ...] = ()
+    """The names of the changes that were made to the model's input, for the metrics."""
+
+    @property
+    def is_stream(self) -> bool:
+        return self.body.get("stream") is True
+
+    @property
+    def generates(self) -> bool:
+        return self.path in (CHAT, TEXT, NATIVE, INFILL)
