@@ -1,5 +1,6 @@
 """Every call to Hugging Face. Downloads go to its standard cache, which other programs share."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -23,6 +24,8 @@ class Repo:
 
     def __init__(self, name: HubName) -> None:
         self.id = name.repo
+        # The client logs each retry and every hint from the server, which would bury our one line.
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         self._api = huggingface_hub.HfApi()
         with _explained(self.id):
             info = self._api.model_info(

@@ -14,7 +14,8 @@ AnyPath = TypeVar("AnyPath", bound=PurePath)
 GGUF_MAGIC = b"GGUF"
 SHARD_SUFFIX = re.compile(r"-\d{5}-of-(?P<count>\d{5})$")
 # GGUF files that accompany a model: projectors, calibration data and draft heads.
-COMPANION = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+# "imatrix" before a quant only says how a real model was made.
+COMPANION = re.compile(r"mmproj|imatrix(?!.*q\d)|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
 
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w.-]+))?"
 BARE_NAME = re.compile(_REPO, re.ASCII)

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from engine.errors import StartupError
-from engine.models.names import HubName, model_stem, models_among
+from engine.models.names import HubName, model_stem, models_among, shards
 
 # The first two are llama-server's defaults. The rest are near them in size and quality.
 PREFERRED = ["Q4_K_M", "Q8_0", "Q5_K_M", "Q4_K_S", "Q4_K_XL", "Q6_K", "IQ4_XS", "Q4_0", "MXFP4"]
@@ -29,10 +29,8 @@ def choose(name: HubName, files: list[PurePosixPath]) -> PurePosixPath | None:
 
 def _matches(model: PurePosixPath, quant: str) -> bool:
     """Whole words only, so that F16 is not BF16 and Q6_K is not Q6_K_L."""
-    wanted = PurePosixPath(quant)
-    if wanted.suffix == ".GGUF":
-        quant = str(wanted.with_name(model_stem(wanted)))
-        return f"/{_title(model)}".endswith(f"/{quant}")
+    if quant.endswith(".GGUF"):
+        return any(f"/{shard}".upper().endswith(f"/{quant}") for shard in shards(model))
     return re.search(rf"(?<![A-Z\d]){re.escape(quant)}(?!\w)", _title(model)) is not None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import gguf
 
-from engine.llama.vocab_check import tokenize_all
+from engine.llama.model import Model
 from engine.models.convert.architecture import LlamaConfig
 from engine.models.convert.refusal import UnconvertibleError
 from engine.models.convert.vocabulary import Splitting, Vocabulary
@@ -48,7 +48,9 @@ def find(vocab: Vocabulary, config: LlamaConfig, scratch: Path) -> Splitting:
             out.write_header_to_file()
             out.write_kv_data_to_file()
             out.write_tensors_to_file()
-        if tokenize_all(scratch, probes) == expected:
+        with closing(Model(scratch, vocab_only=True)) as model:
+            tokens = [model.vocabulary.tokenize(p, parse_special=True).tolist() for p in probes]
+        if tokens == expected:
             return splitting
     raise UnconvertibleError("llama.cpp would split text differently from its tokenizer")
 

@@ -1,0 +1,71 @@
+import pytest
+
+from engine.errors import StartupError
+from engine.models.names import shards
+from engine.models.resolve import resolve
+from tests.engine.models.tiny_repo import TinyRepo
+
+SPLIT = ["Q8_0/chat-00001-of-00002.gguf", "Q8_0/chat-00002-of-00002.gguf"]
+
+
+@pytest.fixture(autouse=True)
+def repos(hub):
+    files = [*SPLIT, "chat-Q4_K_M.gguf", "mmproj-Q8_0.gguf", "model.safetensors"]
+    hub.repos["acme/chat"] = {file: file.encode() for file in files}
+    hub.repos["acme/tiny"] = TinyRepo().files()
+
+
+def test_every_shard_of_the_quant_is_downloaded_and_nothing_else(hub, cache):
+    first = resolve("acme/chat:q8_0", cache)
+    assert [shard.read_text() for shard in shards(first)] == SPLIT
+    assert hub.downloads == SPLIT
+
+
+@pytest.mark.parametrize("spec", ["acme/chat", "acme/chat:Q8_0", "acme/tiny"])
+def test_a_second_start_makes_no_request(hub, cache, spec):
+    first = resolve(spec, cache)
+    hub.requests = 0
+    assert resolve(spec, cache) == first
+    assert hub.requests == 0
+
+
+def test_each_quant_is_remembered_separately(cache):
+    resolve("acme/chat:Q8_0", cache)
+    assert resolve("acme/chat", cache).name == "chat-Q4_K_M.gguf"
+
+
+def test_a_deleted_shard_is_fetched_again(cache):
+    last = shards(resolve("acme/chat:Q8_0", cache))[-1]
+    last.unlink()
+    resolve("acme/chat:Q8_0", cache)
+    assert last.read_text() == SPLIT[-1]
+
+
+def test_with_the_hub_down_a_file_downloaded_under_another_name_is_used(hub, cache):
+    downloaded = resolve("acme/chat:Q4_K_M", cache)
+    hub.server_close()
+    assert resolve("acme/chat", cache) == downloaded
+    with pytest.raises(StartupError, match="Cannot reach Hugging Face"):
+        resolve("acme/chat:Q8_0", cache)
+
+
+@pytest.mark.parametrize("repo", ["acme/chat", "acme/tiny"])
+def test_a_gated_repo_says_how_to_get_access(hub, cache, repo):
+    hub.gated.add(repo)
+    with pytest.raises(StartupError, match=r"gated.*HF_TOKEN"):
+        resolve(repo, cache)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [("acme/absent", "Check the spelling"), ("hf.co/acme/chat/tree/v9", "no such branch")],
+)
+def test_a_name_that_the_hub_lacks_is_explained(cache, spec, message):
+    with pytest.raises(StartupError, match=message):
+        resolve(spec, cache)
+
+
+def test_an_unusable_cache_folder_is_named(cache):
+    cache.write_text("a file")
+    with pytest.raises(StartupError, match=f"Cannot store acme/tiny.*{cache}"):
+        resolve("acme/tiny", cache)
