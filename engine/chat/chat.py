@@ -100,13 +100,14 @@ class Chat:
     ) -> tuple[str, Start]:
         """`prompt`, and then the prefill as the model itself would have written it."""
         thinking, start = self._template.thinking, self._start_after(prompt)
-        reasoning, content = quote([prefill.reasoning_content, prefill.content])
+        quoted = quote(prefill.model_dump())
+        reasoning, content = quoted["reasoning_content"], quoted["content"]
         field = request.continue_final_message
         if not isinstance(field, str):
             field = "content" if content else "reasoning_content"
         if thinking is None or start is Start.ANSWERING:
             return prompt + content, Start.ANSWERING
-        if start is Start.MAY_THINK and reasoning:
+        if start is Start.MAY_THINK and (reasoning or (content and thinking.is_certain)):
             prompt, start = prompt + thinking.opening, Start.THINKING
         if field == "reasoning_content":
             return prompt + reasoning, start

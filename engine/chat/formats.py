@@ -17,6 +17,8 @@ class Thinking:
     opening: str
     closing: str
     before_answer: str = ""
+    # Some templates only mention the markers to strip them, so their model may never write any.
+    is_certain: bool = True
 
 
 CHANNELS = Thinking(
@@ -30,8 +32,8 @@ THINKING = [
     Thinking("<|channel>thought", "<|channel>thought\n", "<channel|>"),  # Gemma 4
     Thinking("[/THINK]", "[THINK]", "[/THINK]"),  # Mistral
     Thinking(r"\n</think>\n\n", "<think>\n", "\n</think>\n\n"),  # Qwen
-    Thinking(r"\n<think></think>", "\n<think>", "</think>\n"),  # GLM 4.5 and 4.6
-    Thinking("</think>", "<think>", "</think>"),
+    Thinking(r"'\n<think></think>'", "\n<think>", "</think>\n"),  # GLM 4.5 and 4.6
+    Thinking("</think>", "<think>", "</think>", is_certain=False),
 ]
 
 
@@ -70,8 +72,8 @@ class ToolFormat:
         return tuple(filter(None, [*words(self.begin + steps(self.call)[0])[:1], self.shortcut]))
 
     def spell(self, name: str, key: str, value: str, call_id: str) -> str:
-        """A reply that makes one call with one string argument."""
-        reply = string.Template(self.begin + self.spelled_call + self.end)
+        """How a reply begins when its first call has one string argument."""
+        reply = string.Template(self.begin + self.spelled_call)
         return reply.substitute(name=name, id=call_id, arguments=self.arguments.spell(key, value))
 
     def markers(self) -> str:

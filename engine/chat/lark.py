@@ -26,7 +26,7 @@ class Lark:
         longest_first = sorted(tokens, key=len, reverse=True)
         self._any_token = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._lines: list[str] = []
-        self._names: dict[str, str] = {}
+        self._names: dict[str, str] = {}  # by body: llguidance has room for only 65,000 symbols
         self._count = 0
         self._size = 0
 
@@ -46,7 +46,9 @@ class Lark:
         return name
 
     def rule(self, body: str) -> str:
-        return self.define(self.declare(), body)
+        if body not in self._names:
+            self._names[body] = self.define(self.declare(), body)
+        return self._names[body]
 
     def either(self, options: Iterable[str]) -> str:
         return self.rule(" | ".join(dict.fromkeys(options)))
@@ -75,10 +77,8 @@ class Lark:
         return f"{self._names[body]} {self.marker(marker.removeprefix(plain))}"
 
     def json(self, schema: Json) -> str:
-        body = f"%json {json.dumps(schemas.closed(schema) | {'x-guidance': JSON_OPTIONS})}"
-        if body not in self._names:
-            self._names[body] = self.rule(body)
-        return self._names[body]
+        with_options = schemas.closed(schema) | {"x-guidance": JSON_OPTIONS}
+        return self.rule(f"%json {json.dumps(with_options)}")
 
     def scalar(self, value: Any) -> str:
         """A constant that is not a string. Some templates spell it as Python does."""

@@ -6,6 +6,8 @@ MAX_TOOL_NAME_CHARS = 256
 
 # One tool's parameters, or one response format, as compact JSON.
 MAX_SCHEMA_BYTES = 256 * 1024
+# Of one object. The time to compile it grows with the square of this.
+MAX_SCHEMA_PROPERTIES = 1024
 # Of a schema, and of the arguments of an earlier call, which past this are shown as text.
 MAX_JSON_DEPTH = 64
 # Everything that one reply is constrained to: with `tool_choice: "required"`, all the tools.

@@ -7,7 +7,7 @@ memory. So every loop and macro looks at the clock, and every value that can gro
 import json
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import wraps
 from typing import Any, ClassVar, NoReturn
@@ -105,6 +105,8 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    if isinstance(value, Iterator):  # from `map` or `select`, which give llama.cpp a list
+        value = list(value)
     if isinstance(indent, int):
         _check_size(indent * len(json.dumps(value)))
     return json.dumps(
@@ -127,7 +129,7 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**", "%"})
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
 
     def __init__(self) -> None:
         extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
@@ -172,6 +174,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         match left, operator, right:
+            case (str(), "+", str()):
+                return left + right
+            case (str(), "+", int() | float()):
+                return f"{left}{right}"  # llama.cpp allows it, and gpt-oss's template needs it
             case (str() | list() | tuple(), "*", int()):
                 _check_size(len(left) * right)
             case (int(), "*", str() | list() | tuple()):

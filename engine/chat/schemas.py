@@ -1,5 +1,6 @@
 """Questions about a client's JSON Schema. Any part of one may be missing or of the wrong type."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
@@ -21,13 +22,16 @@ MAX_UNION_STEPS = 256
 
 
 def is_too_deep(value: Json) -> bool:
+    return any(depth > limits.MAX_JSON_DEPTH for depth, _ in enumerate(_levels(value), 1))
+
+
+def _levels(value: Json) -> Iterator[list[Any]]:
+    """The objects and arrays at each depth."""
     level: list[Any] = [value]
-    for _ in range(limits.MAX_JSON_DEPTH):
+    while level:
+        yield level
         children = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for nodes in children for child in nodes if isinstance(child, (dict, list))]
-        if not level:
-            return False
-    return True
 
 
 def within_limits(schema: Json) -> Json:
@@ -40,6 +44,9 @@ def within_limits(schema: Json) -> Json:
         raise ValueError(f"the schema is not valid JSON: {error}") from None
     if size > limits.MAX_SCHEMA_BYTES:
         raise ValueError(f"the schema is larger than {limits.MAX_SCHEMA_BYTES} bytes")
+    widths = (len(keyword(node, "properties", dict)) for level in _levels(schema) for node in level)
+    if max(widths) > limits.MAX_SCHEMA_PROPERTIES:
+        raise ValueError(f"an object has more than {limits.MAX_SCHEMA_PROPERTIES} properties")
     return schema
 
 
@@ -50,8 +57,9 @@ def keyword(schema: Any, name: str, kind: type) -> Any:
 
 
 def count(schema: Any, name: str) -> int | None:
+    """A bound on a length. Generated schemas say "no bound" with a number too big for a grammar."""
     value = schema.get(name) if isinstance(schema, dict) else None
-    return value if type(value) is int and value >= 0 else None
+    return value if type(value) is int and 0 <= value < 2**31 else None
 
 
 def alternatives(schema: Any, root: Json) -> list[Json]:

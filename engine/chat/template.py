@@ -50,6 +50,7 @@ class ChatTemplate:
 
         trials = ((style, _format_of(self._try_a_call(style))) for style in CALL_STYLES)
         found = ((style, spec) for style, spec in trials if spec)
+        self.tool_format: ToolFormat | None
         self.call_style, self.tool_format = next(found, (CALL_STYLES[0], None))
 
     def render(self, variables: Json) -> str:

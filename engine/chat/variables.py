@@ -20,6 +20,7 @@ from engine.chat.template import ChatTemplate
 from engine.errors import Json
 
 OURS = frozenset({"messages", "tools", "add_generation_prompt"})
+THINKING_DROPPERS = ("clear_thinking", "drop_thinking", "truncate_history_thinking")
 MISTRAL_ID_LENGTH = 9
 
 
@@ -32,6 +33,10 @@ def template_variables(
         "datetime": now.strftime("%b %d %Y"),
         "enable_thinking": template.thinking is not None and effort != "none",
     }
+    # Thinking that stays in the history keeps the prefix whole. Templates name the switch freely.
+    keeps = request.chat_template_kwargs.get("preserve_reasoning") is not False
+    variables["preserve_thinking"] = keeps
+    variables |= dict.fromkeys(THINKING_DROPPERS, not keeps)
     variables |= {k: v for k, v in request.chat_template_kwargs.items() if k not in OURS}
     if effort not in ("", "none"):
         variables["reasoning_effort"] = effort

@@ -9,6 +9,8 @@ from engine.chat.lark import Lark
 from engine.chat.scanner import SPACE, MalformedError, Reading, Scanner, Sink
 from engine.errors import Json
 
+BLANK_LINE = r'"\n"?'  # DeepSeek leaves one where there are no arguments
+
 
 @dataclass(frozen=True, kw_only=True)
 class TaggedArguments:
@@ -83,7 +85,7 @@ class TaggedArguments:
             ending = lark.marker(self.after_argument)
             argument = lark.rule(f"{named} {lark.marker(self.after_key)} {value} {ending}")
             arguments.append(argument if required else f"{argument}?")
-        return " ".join(arguments) or '""'
+        return " ".join(arguments) or BLANK_LINE
 
     def _value_rules(self, lark: Lark, declared: Any, root: Json) -> list[str]:
         closing = self.padding + self.after_value
