@@ -2,14 +2,19 @@
 
 from aiohttp import web
 
-from gateway.dialects import native, openai
+from gateway.dialects import anthropic, native, ollama, openai, responses
 from gateway.dialects.base import Dialect, Service
 
 
 def routes(service: Service) -> list[web.RouteDef]:
-    return [route for module in (openai, native) for route in module.routes(service)]
+    modules = (openai, responses, anthropic, ollama, native)
+    return [route for module in modules for route in module.routes(service)]
 
 
 def dialect_of(request: web.Request) -> type[Dialect]:
     """Whose error shape the caller expects, even if the request was refused unread."""
+    if request.path.startswith("/api/"):
+        return ollama.Chat
+    if request.path.startswith("/v1/messages") or "anthropic-version" in request.headers:
+        return anthropic.Messages
     return openai.Chat

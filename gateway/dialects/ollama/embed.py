@@ -1,0 +1,75 @@
+"""Ollama's two routes for embeddings: /api/embed, and the older /api/embeddings for one text."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+from engine.errors import Json
+from engine.options import Fields
+from gateway import calls
+from gateway.calls import Call
+from gateway.dialects.chat_reply import BackendReply, Usage
+from gateway.dialects.chat_request import present
+from gateway.dialects.ollama.base import OllamaDialect
+
+
+class EmbedRequest(Fields):
+    input: str | list[str] = ""
+    prompt: str = ""
+    truncate: bool = True
+    dimensions: Annotated[int, Field(ge=0)] = 0
+
+
+class Row(BaseModel):
+    index: int = 0
+    embedding: list[float]
+
+
+class Vectors(BackendReply):
+    data: list[Row] = Field(min_length=1)
+    usage: Usage = Usage()
+
+
+class Embed(OllamaDialect):
+    inputs = ("input",)
+
+    def __init__(self, body: Json) -> None:
+        super().__init__(body)
+        self._request = EmbedRequest.read(body)
+
+    def call(self) -> Call:
+        asked = self._request
+        body = {
+            "model": self.model,
+            "input": getattr(asked, self.inputs[0]),
+            "dimensions": asked.dimensions or None,
+            "truncation": "auto" if asked.truncate else None,
+        }
+        return Call(calls.EMBEDDINGS, present(body))
+
+    def loaded(self) -> Json:
+        return {"model": self.asked_for, "embeddings": []}
+
+    def reply(self, whole: Any) -> Json:
+        vectors = Vectors.read(whole)
+        return {
+            "model": self.asked_for,
+            "embeddings": [row.embedding for row in sorted(vectors.data, key=lambda r: r.index)],
+            "prompt_eval_count": vectors.usage.prompt_tokens,
+        } | self.durations()
+
+    def events(self, chunk: Json) -> bytes:
+        return b""  # embeddings never stream
+
+    def heartbeat(self) -> bytes:
+        return b""
+
+
+class Embeddings(Embed):
+    inputs = ("prompt",)
+
+    def loaded(self) -> Json:
+        return {"embedding": []}
+
+    def reply(self, whole: Any) -> Json:
+        return {"embedding": Vectors.read(whole).data[0].embedding}

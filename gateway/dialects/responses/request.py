@@ -1,0 +1,103 @@
+"""A Responses request, and the chat request that it becomes."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, field_validator
+
+from engine.errors import Json
+from engine.options import MAX_LOGPROBS, Count
+from gateway.dialects import chat_request as chat
+from gateway.dialects.responses.items import Item, MoreTools, chat_messages
+from gateway.dialects.responses.tools import Offer, Tool, function_name, offers
+
+
+class NamedTool(BaseModel):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
+class AllowedTools(BaseModel):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class TextFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    body: Json | None = Field(None, alias="schema")
+
+
+class TextConfig(BaseModel):
+    format: TextFormat | None = None
+
+
+class ReasoningConfig(BaseModel):
+    effort: chat.Effort | None = None
+
+
+class ResponsesRequest(chat.ClientRequest):
+    previous_response_id: Any = None
+    conversation: Any = None
+    prompt: Any = None
+    background: Any = None
+    instructions: str = ""
+    input: list[Item] = Field(min_length=1)
+    tools: list[Tool] = []
+    tool_choice: NamedTool | AllowedTools | Literal["auto", "none", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    text: TextConfig = TextConfig()
+    reasoning: ReasoningConfig = ReasoningConfig()
+    max_output_tokens: Annotated[Count, Field(ge=0)] | None = None
+    include: list[str] = []
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+
+    @field_validator("previous_response_id", "conversation", "prompt", "background")
+    @classmethod
+    def _needs_no_memory(cls, value: Any) -> Any:
+        if value:
+            raise ValueError(
+                "this server stores no responses, conversations or prompts. Send the whole "
+                "conversation in `input`: the part that it has seen before is cached"
+            )
+        return value
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _text_is_a_message(cls, value: Any) -> Any:
+        return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+    @cached_property
+    def offered(self) -> dict[str, Offer]:
+        found = (tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools)
+        return dict(offers([*self.tools, *found]))
+
+    def chat_body(self, sent: Json) -> Json:
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        output = self.text.format or TextFormat(type="text", schema=None)
+        fields = {
+            "model": self.model,
+            "messages": [*system, *chat_messages(self.input)],
+            **self._tool_fields(),
+            "response_format": None if output.type == "text" else chat.json_format(output.body),
+            "max_tokens": self.max_output_tokens,
+            "reasoning_effort": self.reasoning.effort,
+            "stream": self.stream,
+        }
+        if self.top_logprobs or "message.output_text.logprobs" in self.include:
+            fields |= {"logprobs": True, "top_logprobs": self.top_logprobs}
+        return chat.backend_body(sent, fields)
+
+    def _tool_fields(self) -> Json:
+        choice, names = self.tool_choice, [*self.offered]
+        mode, chosen = "required", None
+        if isinstance(choice, NamedTool):
+            chosen = function_name(choice.name, choice.namespace)
+        elif isinstance(choice, AllowedTools):
+            allowed = {tool.name for tool in choice.tools}
+            mode, names = choice.mode, [n for n in names if self.offered[n].name in allowed]
+        else:
+            mode = choice
+        tools = [self.offered[name].definition for name in names]
+        return chat.tool_fields(tools, mode, chosen, self.parallel_tool_calls)
