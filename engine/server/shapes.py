@@ -159,7 +159,7 @@ class ChatShape(_OpenAi):
             yield from ({"delta": delta} for delta in deltas)
         elif isinstance(report, Finished):
             yield from ({"delta": delta} for delta in [*parser.feed(report.text), *parser.finish()])
-            yield {"delta": {}, "finish_reason": self._reason(job, parser.called_tools)}
+            yield {"delta": {}} | self._ending(job, parser.called_tools)
 
     def message(self, job: Job) -> Json:
         parser = self._turn.parser()
@@ -186,13 +186,14 @@ class ChatShape(_OpenAi):
         has_scores = self.options.alternatives is not None
         return {
             "message": message,
-            "finish_reason": self._reason(job, "tool_calls" in message),
+            **self._ending(job, "tool_calls" in message),
             "logprobs": {"content": self._scores(self._pieces[job])} if has_scores else None,
         }
 
-    def _reason(self, job: Job, called_tools: bool) -> str:
-        reason = self._finish_reason(job)
-        return "tool_calls" if called_tools and reason == "stop" else reason
+    def _ending(self, job: Job, called_tools: bool) -> Json:
+        reason, word = self._finish_reason(job), self.endings[job].stop_word
+        ending = {"finish_reason": "tool_calls" if called_tools and reason == "stop" else reason}
+        return ending | {"stopping_word": word} if word else ending
 
 
 class TextShape(_OpenAi):
