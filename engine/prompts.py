@@ -39,6 +39,10 @@ class Prompts:
         self._mark, self._split_mark = secrets.token_hex(8), secrets.token_hex(8)
         self._control_ids = as_tokens(list(self._control.values()))
         self._remembered = lru_cache(REMEMBERED_SEGMENTS)(self._segment)
+        # The gateway asks for a prompt's tokens just before it sends the prompt.
+        self._recent_completion = lru_cache(4)(
+            lambda text, scope: vocabulary.tokenize(text, add_special=True, parse_special=True)
+        )
 
     def quote(self, value: Any, *, is_reply: bool = False) -> Any:
         if isinstance(value, str):
@@ -91,10 +95,12 @@ class Prompts:
                 raise RequestError(message, param=param)
         return as_tokens(tokens)
 
-    def completion(self, prompt: Any, *, may_truncate: bool) -> Tokens:
-        if isinstance(prompt, str) and not may_truncate:
+    def completion(self, prompt: Any, scope: str, *, may_truncate: bool) -> Tokens:
+        if not isinstance(prompt, str):
+            return self.raw(prompt, "prompt", add_special=True)
+        if not may_truncate:
             self._refuse_if_hopeless(prompt, "prompt")
-        return self.raw(prompt, "prompt", add_special=True)
+        return self._recent_completion(prompt, scope)
 
     def boundaries(self, tokens: Tokens) -> list[int]:
         """The positions of control tokens, which is where messages begin and end."""

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.errors import ContextOverflowError
+
 Tokens = NDArray[np.int32]
 Logits = NDArray[np.float32]
 
@@ -24,3 +26,14 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
     differs = first[:length] != second[:length]
     position = int(differs.argmax())
     return position if differs[position] else length
+
+
+def fit_prompt(prompt: Tokens, context: int, keep: int | None) -> Tokens:
+    """Cut after the first `keep` tokens, in steps so large that the next request cuts the same."""
+    if len(prompt) < context:
+        return prompt
+    if keep is None or keep >= context - 1:
+        raise ContextOverflowError(len(prompt), context, "prompt")
+    step = (context - keep) // 2
+    dropped = ((len(prompt) - context) // step + 1) * step
+    return np.concatenate([prompt[:keep], prompt[keep + dropped :]])

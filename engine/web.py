@@ -1,5 +1,7 @@
 """JSON bodies and server-sent events, as the worker and the gateway both speak them."""
 
+import asyncio
+import codecs
 from typing import Any
 
 import orjson
@@ -10,17 +12,30 @@ from engine.settings import MAX_BODY_BYTES
 
 DONE = b"data: [DONE]\n\n"
 MAX_JSON_DEPTH = 128
+UPLOAD_SECONDS = 60
 
 
-async def read_json(request: web.Request) -> Json:
+async def read_body(request: web.Request) -> bytes:
     too_large = RequestError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
     try:
-        body = orjson.loads((await request.read()).removeprefix(b"\xef\xbb\xbf"))
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
-    except (orjson.JSONDecodeError, web.RequestPayloadError) as error:
+    except web.RequestPayloadError:
+        raise RequestError("The body is cut short or badly encoded.") from None
+    except TimeoutError:
+        raise RequestError(
+            f"The body took over {UPLOAD_SECONDS} s to arrive.", status=408
+        ) from None
+
+
+async def read_json(request: web.Request) -> Json:
+    try:
+        body = orjson.loads((await read_body(request)).removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.")

@@ -19,6 +19,8 @@ class Call:
     body: Json
     rewrites: tuple[str, ...] = ()
     """The names of the changes that were made to the model's input, for the metrics."""
+    dropped_messages: int = 0
+    dropped_tokens: int = 0
 
     @property
     def is_stream(self) -> bool:

@@ -1,5 +1,7 @@
 """llama.cpp's own samplers, applied to a row of logits."""
 
+from __future__ import annotations  # the bindings define some types only for type checkers
+
 import ctypes
 import weakref
 from collections.abc import Callable, Iterator

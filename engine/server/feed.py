@@ -11,7 +11,6 @@ from engine.cache.disk import DiskTier
 from engine.cache.events import CacheEvent
 from engine.server.mailbox import Mailbox
 
-BLOCKS_PER_LINE = 2048
 MAX_BACKLOG = 100_000
 
 
@@ -51,9 +50,5 @@ class Feed:
 
 
 def _lines(event: CacheEvent) -> bytes:
-    lines = []
-    for start in range(0, len(event.blocks) or 1, BLOCKS_PER_LINE):
-        change = "add" if start and event.change == "hold" else event.change
-        blocks = pack(event.blocks[start : start + BLOCKS_PER_LINE])
-        lines.append(orjson.dumps([event.place, change, blocks], option=orjson.OPT_APPEND_NEWLINE))
-    return b"".join(lines)
+    parts = ([part.place, part.change, pack(part.blocks)] for part in event.parts())
+    return b"".join(orjson.dumps(part, option=orjson.OPT_APPEND_NEWLINE) for part in parts)

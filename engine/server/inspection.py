@@ -1,6 +1,7 @@
 """The routes that only look: at text, at the model and at the slots."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine.errors import Json
+from engine.infill import InfillRequest, infill_prompt
 from engine.llama import library
 from engine.options import Fields, GenerationOptions
 from engine.prompts import Prompts
@@ -16,6 +18,8 @@ from engine.settings import SCOPE_HEADER
 from engine.tokens import Tokens
 from engine.web import json_response, read_json
 from engine.worker import Loaded, Worker
+
+BOOT = secrets.token_hex(4)  # tells the gateway that this is a new process
 
 
 class TokenizeRequest(Fields):
@@ -41,6 +45,7 @@ def props(loaded: Loaded, *, context: int, slots: int, capabilities: list[str]) 
         "eos_token": vocabulary.text(vocabulary.eos),
         "build_info": f"warmslot, llama-cpp-python {library.build().split()[0]}",
         "warmslot": {
+            "boot": BOOT,
             "capabilities": capabilities,
             "device": loaded.device,
             "trained_context": loaded.model.trained_context,
@@ -113,7 +118,11 @@ class Inspection:
         def tokenize() -> Tokens:
             if "messages" in body:
                 return prompts.chat(self._submitter.prepare_turn(body).prompt, scope)
-            return prompts.completion(split_prompts(body.get("prompt"))[0], may_truncate=False)
+            if "input_prefix" in body:
+                return infill_prompt(self._submitter.vocabulary, InfillRequest.read(body))
+            return prompts.completion(
+                split_prompts(body.get("prompt"))[0], scope, may_truncate=False
+            )
 
         return web.Response(body=(await asyncio.to_thread(tokenize)).astype("<i4").tobytes())
 

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from engine.cache.blocks import root_hash
 from engine.chat import Chat, Constraints, Turn, json_grammar
 from engine.decoding.job import Job
@@ -16,7 +14,7 @@ from engine.infill import InfillRequest, infill_prompt
 from engine.llama.model import Model
 from engine.options import MAX_CHOICES, GenerationOptions
 from engine.prompts import Prompts
-from engine.tokens import Tokens, common_prefix
+from engine.tokens import Tokens, common_prefix, fit_prompt
 from engine.worker import Worker
 
 # The GGUF keys under `general.sampling` that set a model's own defaults, and our names for them.
@@ -77,7 +75,9 @@ class Submitter:
         texts = split_prompts(body.get("prompt"))
         if len(texts) * options.n > MAX_CHOICES:
             raise RequestError(f"prompt: at most {MAX_CHOICES} completions at once", param="prompt")
-        prompts = [self.prompts.completion(text, may_truncate=may_truncate) for text in texts]
+        prompts = [
+            self.prompts.completion(text, scope, may_truncate=may_truncate) for text in texts
+        ]
         return self._for_prompts(prompts, body, options, scope)
 
     def for_infill(self, body: Json, scope: str) -> Submission:
@@ -108,21 +108,11 @@ class Submitter:
                 keep = (
                     len(prompt) if options.n_keep < 0 else options.n_keep + self.vocabulary.adds_bos
                 )
-            fitted = self._fit(prompt, keep)
+            fitted = fit_prompt(prompt, self._context, keep)
             for job in self._jobs(fitted, options, scope, keep, grammar):
                 job.choice, job.usage.truncated = len(jobs), len(fitted) < len(prompt)
                 jobs.append(job)
         return Submission(options, jobs)
-
-    def _fit(self, prompt: Tokens, keep: int | None) -> Tokens:
-        """Cut after the kept tokens, in steps large enough that the next request cuts the same."""
-        if len(prompt) < self._context:
-            return prompt
-        if keep is None or keep >= self._context - 1:
-            raise ContextOverflowError(len(prompt), self._context, "prompt")
-        step = (self._context - keep) // 2
-        dropped = ((len(prompt) - self._context) // step + 1) * step
-        return np.concatenate([prompt[:keep], prompt[keep + dropped :]])
 
     def _jobs(
         self,

@@ -1,0 +1,149 @@
+"""Puts the gateway together."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from engine.errors import StartupError
+from engine.settings import MAX_BODY_BYTES
+from engine.web import json_response
+from gateway import dialects, models, warming
+from gateway.access import USER, Access, require_admin
+from gateway.backends.fleet import Fleet
+from gateway.calls import Call
+from gateway.config import Settings
+from gateway.dialects.base import Dialect, ModelCard
+from gateway.inspection import Inspection
+from gateway.intake import Intake
+from gateway.keys import Keyring
+from gateway.observe.journal import Journal
+from gateway.observe.metrics import Metrics
+from gateway.passthrough import Passthrough
+from gateway.relay import Relay
+from gateway.routing.dispatcher import Dispatcher
+from gateway.routing.index import Index
+from gateway.routing.ledger import Ledger
+from gateway.routing.redis_link import RedisLink
+from gateway.routing.shared import RedisIndex, RedisLedger
+from gateway.tasks import Tasks
+
+
+class Gateway:
+    """Also the `Service` that the dialects' routes are given."""
+
+    def __init__(self, settings: Settings, config_file: Path | None = None) -> None:
+        if not (settings.model or settings.upstream):
+            raise StartupError("Nothing to serve: give a --model or an --upstream.")
+        self.settings = settings
+        self.is_ready = False
+        self.keyring = Keyring(settings, config_file)
+        if not (settings.is_loopback or self.keyring.is_locked or settings.allow_anonymous):
+            raise StartupError(
+                f"Anyone who can reach {settings.host} could use the gateway. Add a key with "
+                "`warmslot keys add`, or pass --allow-anonymous."
+            )
+        self.redis = RedisLink(settings.redis.get_secret_value()) if settings.redis else None
+        self.index = RedisIndex(self.redis) if self.redis else Index()
+        ledger = RedisLedger(self.redis) if self.redis else Ledger()
+        self.fleet = Fleet(settings, self.index)
+        self._models = models.Models(settings, self.fleet, self.keyring)
+        self.dispatcher = Dispatcher(
+            self.fleet, self._models, self.index, ledger, settings.max_queue
+        )
+        self._metrics = Metrics(self.fleet, self.dispatcher, self.redis)
+        self.journal = Journal(self._metrics.observe_gap)
+        self.journal.listeners.append(self._metrics.count)
+        intake = Intake(settings, self._models)
+        self._relay = Relay(intake, self.dispatcher, self.fleet, self.journal)
+        self._inspection = Inspection(intake, self._models)
+        self._warming = warming.Warming(
+            self.fleet, self._models, intake, self.dispatcher, self.keyring
+        )
+        self._warm_prompts = [body for file in settings.warm for body in warming.read_prompts(file)]
+
+    def application(self) -> web.Application:
+        access = Access(self.settings, self.keyring)
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[access.middleware()])
+        app.on_response_prepare.append(access.add_cors_headers)
+        app.add_routes(
+            [
+                *dialects.routes(self),
+                *self._inspection.routes(),
+                *Passthrough(self._models, self.dispatcher, self.journal).routes(),
+                web.post("/warm", self._warming.handle),
+                web.get("/metrics", self._serve_metrics),
+                web.get("/health", self._health),
+                web.get("/v1/health", self._health),
+                web.get("/", self._greet),
+            ]
+        )
+        return app
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if self.redis:
+                await self.redis.start()
+                stack.push_async_callback(self.redis.close)
+            await stack.enter_async_context(self.fleet.running())
+            self._check_model_names()
+            tasks = Tasks()
+            stack.push_async_callback(tasks.cancel)
+            tasks.spawn(self.dispatcher.run())
+            if self._warm_prompts:
+                await self._warming.warm_new_backends(self._warm_prompts)
+                tasks.spawn(self._warming.keep_warm(self._warm_prompts))
+            self.is_ready = True
+            yield
+
+    def relay(self, dialect: type[Dialect]) -> Handler:
+        return partial(self._relay.serve, dialect)
+
+    def models(self, request: web.Request) -> list[ModelCard]:
+        return self._models.cards(request[USER])
+
+    def model(self, request: web.Request, name: str | None) -> ModelCard:
+        model = self._models.resolve(request[USER], name)
+        return models.card(model, self._models.of(request[USER])[model])
+
+    async def count_tokens(self, request: web.Request, call: Call) -> int:
+        return await self._inspection.count_tokens(request[USER], call)
+
+    def _check_model_names(self) -> None:
+        """An upstream's models may yet appear, but our own are all known by now."""
+        served = [backend.profile.model for backend in self.fleet.backends]
+        aliases, default = self.settings.aliases, self.settings.default_model
+        for name in [*aliases.values(), *([default] if default and default not in aliases else [])]:
+            if not self.settings.upstream and name.lower() not in map(str.lower, served):
+                raise StartupError(
+                    f"There is no model '{name}'. The models are: {', '.join(served)}"
+                )
+
+    async def _serve_metrics(self, request: web.Request) -> web.Response:
+        require_admin(request)
+        headers = {"Content-Type": CONTENT_TYPE_LATEST}
+        return web.Response(body=await self._metrics.exposition(), headers=headers)
+
+    async def _health(self, _: web.Request) -> web.Response:
+        """Anyone may ask, so upstreams are counted and not named."""
+        up = sum(endpoint.problem is None for endpoint in self.fleet.endpoints)
+        can_serve = self.is_ready and up > 0
+        is_whole = up == len(self.fleet.endpoints) and (not self.redis or self.redis.is_up)
+        body = {
+            "status": ("ok" if is_whole else "degraded") if can_serve else "unavailable",
+            "backends": {"up": up, "down": len(self.fleet.endpoints) - up},
+            "workers": {
+                name: {"state": "restarting" if one.problem else "up", "restarts": one.restarts}
+                for name, one in self.fleet.supervisors.items()
+            },
+        }
+        redis = {"redis": "up" if self.redis.is_up else "down"} if self.redis else {}
+        return json_response(body | redis, 200 if can_serve else 503)
+
+    async def _greet(self, _: web.Request) -> web.Response:
+        return web.Response(text="Warmslot is running. Operators: see /dashboard\n")

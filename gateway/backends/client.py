@@ -1,0 +1,199 @@
+"""HTTP to one server. Its refusals become RequestError, and its failures BackendError."""
+
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import orjson
+from aiohttp.abc import AbstractResolver, ResolveResult
+
+from engine.errors import ContextOverflowError, Json, RequestError
+
+CONNECT_SECONDS = 5
+IDLE_CONNECTION_SECONDS = 2  # each holds one of llama-server's few HTTP threads
+MAX_EVENT_BYTES = 64 * 2**20
+
+
+class BackendError(Exception):
+    """The server could not answer, so another one might."""
+
+
+class Client:
+    def __init__(
+        self,
+        url: str,
+        *,
+        unix_socket: Path | None = None,
+        address: str | None = None,
+        key: str | None = None,
+        tls: ssl.SSLContext | bool = True,
+    ) -> None:
+        """`address` picks one of the machines that the URL's host name resolves to."""
+        self.url = url
+        self._unix_socket = unix_socket
+        self._address = address
+        self._tls = tls
+        self._headers = {"Content-Type": "application/json"}
+        if key:
+            self._headers["Authorization"] = f"Bearer {key}"
+        self._session: aiohttp.ClientSession | None = None
+
+    async def hang_up(self) -> None:
+        """Fail every request in flight. The next one connects anew."""
+        session, self._session = self._session, None
+        if session:
+            await session.close()
+
+    async def get(self, path: str, **query: str) -> Any:
+        async with self.open("GET", path, query=query) as response:
+            return await read_json(response)
+
+    async def post(self, path: str, body: Json, **query: str) -> Any:
+        async with self.open("POST", path, orjson.dumps(body), query=query) as response:
+            return await read_json(response)
+
+    @asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        path: str,
+        data: bytes | None = None,
+        *,
+        headers: dict[str, str] | None = None,
+        query: dict[str, str] | None = None,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """An accepted request. Leaving before its end closes the connection, which cancels it."""
+        session = self._session = self._session or self._connect()
+        options: Json = {
+            "data": data,
+            "headers": headers,
+            "params": query,
+            "allow_redirects": False,
+        }
+        try:
+            try:
+                response = await session.request(method, self.url + path, **options)
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+                if session.closed or isinstance(error, aiohttp.ClientConnectorError):
+                    raise
+                # The server closed a kept-alive connection just as we used it.
+                response = await session.request(method, self.url + path, **options)
+            async with response:
+                if response.status != 200:
+                    raise as_error(await _error_body(response), response.status)
+                yield response
+        except aiohttp.ClientError as error:
+            raise BackendError(str(error) or type(error).__name__) from error
+
+    def _connect(self) -> aiohttp.ClientSession:
+        pooling: Json = {"limit": 0, "keepalive_timeout": IDLE_CONNECTION_SECONDS}
+        connector: aiohttp.BaseConnector
+        if self._unix_socket:
+            connector = aiohttp.UnixConnector(str(self._unix_socket), **pooling)
+        else:
+            resolver = _FixedResolver(self._address) if self._address else None
+            connector = aiohttp.TCPConnector(ssl=self._tls, resolver=resolver, **pooling)
+        return aiohttp.ClientSession(
+            connector=connector,
+            headers=self._headers,
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=["Accept-Encoding"],
+            read_bufsize=2**18,
+        )
+
+
+async def read_json(response: aiohttp.ClientResponse) -> Any:
+    return _parse(await response.read())
+
+
+async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[list[Json]]:
+    """The chunks of a server-sent stream, as many at a time as have arrived."""
+    parser = EventParser()
+    async for data in response.content.iter_any():
+        if chunks := parser.feed(data):
+            yield chunks
+
+
+class EventParser:
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+
+    def feed(self, data: bytes) -> list[Json]:
+        complete, newline, rest = data.rpartition(b"\n")
+        lines = (bytes(self._unfinished) + complete).split(b"\n") if newline else []
+        if newline:
+            self._unfinished.clear()
+        self._unfinished += rest
+        if len(self._unfinished) > MAX_EVENT_BYTES:
+            raise BackendError("an event of the stream has no end")
+        chunks = []
+        for line in lines:
+            field, _, value = line.partition(b":")
+            if field == b"error":  # older builds of llama-server
+                chunks.append({"error": _parse(value)})
+            elif field == b"data" and value.strip() not in (b"[DONE]", b"null", b""):
+                chunks.append(_parse(value))
+        if not all(isinstance(chunk, dict) for chunk in chunks):
+            raise BackendError("an event of the stream is not an object")
+        return chunks
+
+
+def as_error(body: Any, status: int | None = None) -> Exception:
+    """What an error reply means, or an error event, which has no status of its own."""
+    detail = body.get("error") if isinstance(body, dict) else None
+    detail = detail if isinstance(detail, dict) else {"message": detail}
+    message, code = str(detail.get("message") or f"HTTP {status}"), detail.get("code")
+    sizes = (detail.get("n_prompt_tokens"), detail.get("n_ctx"))
+    param = detail.get("param") if isinstance(detail.get("param"), str) else None
+    if isinstance(sizes[0], int) and isinstance(sizes[1], int):
+        return ContextOverflowError(sizes[0], sizes[1], param or "messages")
+    if status is None:
+        is_refusal = detail.get("type") == "invalid_request_error"
+        status = code if isinstance(code, int) else 400 if is_refusal else 500
+    if status in (401, 403):
+        return BackendError("it needs a key, or refuses the one given")
+    if not 400 <= status <= 501:
+        return BackendError(message)
+    # llama-server answers 500 to much bad input, such as a template's own refusal.
+    return RequestError(
+        message, param=param, status=status, code=code if isinstance(code, str) else None
+    )
+
+
+async def _error_body(response: aiohttp.ClientResponse) -> Any:
+    try:
+        return await read_json(response)
+    except BackendError:
+        return None
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        raise BackendError("its answer is not JSON") from None
+
+
+class _FixedResolver(AbstractResolver):
+    """The request keeps its host name, for TLS and the Host header, but goes to this address."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        return [
+            ResolveResult(
+                hostname=host, host=self._address, port=port, family=family, proto=0, flags=0
+            )
+        ]
+
+    async def close(self) -> None:
+        pass

@@ -1,0 +1,132 @@
+"""Every server behind the gateway, from start-up to shutdown."""
+
+import asyncio
+import ssl
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from engine.errors import StartupError
+from gateway.backends.addresses import may_change, resolve
+from gateway.backends.backend import Backend
+from gateway.backends.client import Client
+from gateway.backends.endpoint import Endpoint
+from gateway.backends.supervisor import Supervisor
+from gateway.backends.workers import plan_workers
+from gateway.config import Settings, Upstream
+from gateway.routing.index import Index
+from gateway.tasks import Tasks
+
+RESOLVE_SECONDS = 5.0
+
+Watched = dict[str | None, tuple[Endpoint, asyncio.Task[None]]]
+
+
+class Fleet:
+    def __init__(self, settings: Settings, index: Index) -> None:
+        self.endpoints: list[Endpoint] = []
+        self.supervisors: dict[str, Supervisor] = {}
+        self.is_started = False
+        self.on_change: Callable[[], None] = lambda: None
+        self._settings = settings
+        self._index = index
+        self._tasks = Tasks()
+
+    @property
+    def backends(self) -> list[Backend]:
+        return [backend for endpoint in self.endpoints for backend in endpoint.backends]
+
+    def suspect(self, backend: Backend) -> None:
+        """A request failed there. It gets no more until a check, made at once, finds it well."""
+        for endpoint in self.endpoints:
+            if backend in endpoint.backends:
+                backend.is_up = False
+                endpoint.nudge()
+
+    def is_restarting(self, backend: Backend) -> bool:
+        return backend.is_supervised and not self.supervisors[backend.name].is_failing
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        with tempfile.TemporaryDirectory(prefix="warmslot-") as sockets:
+            try:
+                await self._start(Path(sockets))
+                self.is_started = True
+                yield
+            finally:
+                await self._tasks.cancel()
+                await asyncio.gather(
+                    *(endpoint.client.hang_up() for endpoint in self.endpoints),
+                    *(one.stop(is_ready=self.is_started) for one in self.supervisors.values()),
+                )
+
+    async def _start(self, sockets: Path) -> None:
+        for upstream in dict.fromkeys(self._settings.upstream):
+            watched: Watched = {}
+            await self._follow_addresses(upstream, watched)
+            if may_change(upstream.url):
+                self._tasks.spawn(self._keep_following(upstream, watched))
+        for number, settings in enumerate(await plan_workers(self._settings)):
+            name = f"worker-{number}"
+            settings.socket = sockets / name
+            self.supervisors[name] = Supervisor(name, settings)
+        # One model at a time, so that each fits its pool to the GPU memory that is really left.
+        for _, group in groupby(self.supervisors.values(), lambda one: one.settings.name):
+            await asyncio.gather(*(supervisor.start() for supervisor in group))
+        for name, supervisor in self.supervisors.items():
+            client = Client("http://worker", unix_socket=supervisor.settings.socket)
+            endpoint, _ = self._watch(name, client, is_supervised=True)
+            endpoint.on_frozen = supervisor.kill
+            self._tasks.spawn(supervisor.keep_running(endpoint.nudge))
+        for endpoint in list(self.endpoints):
+            await endpoint.checked.wait()
+
+    def _watch(
+        self, name: str, client: Client, **traits: Any
+    ) -> tuple[Endpoint, asyncio.Task[None]]:
+        make_backend = partial(Backend, name, client, **traits)
+        endpoint = Endpoint(name, client, make_backend, self._index, lambda: self.on_change())
+        self.endpoints.append(endpoint)
+        return endpoint, self._tasks.spawn(endpoint.watch())
+
+    def _retire(self, endpoint: Endpoint, watching: asyncio.Task[None]) -> None:
+        async def hang_up_when_idle() -> None:
+            try:
+                while any(backend.load.active for backend in endpoint.backends):  # noqa: ASYNC110
+                    await asyncio.sleep(1)
+            finally:
+                await endpoint.client.hang_up()
+
+        self.endpoints.remove(endpoint)
+        watching.cancel()
+        self._tasks.spawn(hang_up_when_idle())
+
+    async def _keep_following(self, upstream: Upstream, watched: Watched) -> None:
+        while True:
+            await asyncio.sleep(RESOLVE_SECONDS)
+            await self._follow_addresses(upstream, watched)
+
+    async def _follow_addresses(self, upstream: Upstream, watched: Watched) -> None:
+        """Keep one endpoint for each machine behind the upstream's name, as they come and go."""
+        # While the name does not resolve, the machines that are already known stay.
+        addresses: set[str | None] = {*await resolve(upstream.url)} or {*watched} or {None}
+        for gone in watched.keys() - addresses:
+            self._retire(*watched.pop(gone))
+        for address in sorted(addresses - watched.keys(), key=str):
+            name = upstream.url.partition("://")[2] + (f"@{address}" if address else "")
+            client = self._connect(upstream, address)
+            traits = {"team": upstream.team, "slot_file_budget": upstream.slot_files}
+            watched[address] = self._watch(name, client, **traits)
+
+    def _connect(self, upstream: Upstream, address: str | None) -> Client:
+        secret = upstream.key or self._settings.upstream_key
+        key = secret.get_secret_value() if secret else None
+        try:
+            tls = ssl.create_default_context(cafile=upstream.ca_file) if upstream.ca_file else True
+        except OSError as error:
+            raise StartupError(f"Cannot use ca_file {upstream.ca_file}: {error}") from None
+        return Client(upstream.url, address=address, key=key, tls=tls)

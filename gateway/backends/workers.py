@@ -1,0 +1,85 @@
+"""Divides this machine among the workers that the settings ask for."""
+
+import shutil
+from contextlib import suppress
+
+from engine import machine
+from engine.cache.disk import FOLDER
+from engine.errors import StartupError
+from engine.models.names import display_name, shards
+from engine.settings import WorkerSettings
+from gateway import config
+from gateway.backends.supervisor import fetch_model
+from gateway.config import Settings
+
+GIB = 2**30
+MOST_RAM_BY_DEFAULT = 8 * GIB
+MOST_DISK_BY_DEFAULT = 32 * GIB
+SHARE_OF_FREE_SPACE = 4
+
+
+async def plan_workers(settings: Settings) -> list[WorkerSettings]:
+    if not settings.model:
+        return []
+    if settings.ctx and settings.kv_tokens and settings.ctx > settings.kv_tokens:
+        raise StartupError(
+            f"--ctx {settings.ctx} does not fit in --kv-tokens {settings.kv_tokens}."
+        )
+    template = (
+        config.read_text(settings.chat_template_file) if settings.chat_template_file else None
+    )
+    try:
+        settings.cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot use --cache-dir {settings.cache_dir}: {error.strerror}"
+        ) from None
+    paths = {spec: await fetch_model(spec, settings.cache_dir) for spec in settings.model}
+    if len({display_name(spec) for spec in paths}) < len(paths):
+        raise StartupError("Two models have the same name. Rename one of the files.")
+
+    count = len(paths) * settings.workers
+    # Weights are mapped from their files, so workers share them, and the system can page them out.
+    weights = sum(shard.stat().st_size for path in paths.values() for shard in shards(path))
+    available = machine.available_memory()
+    spare = max(available // 4, available - weights)
+    ram = settings.cache_ram
+    if ram is None:
+        ram = min(MOST_RAM_BY_DEFAULT, spare // SHARE_OF_FREE_SPACE)
+    shared = settings.model_dump(
+        include={
+            "cache_dir",
+            "threads",
+            "slots",
+            "gpu_layers",
+            "ctx",
+            "kv_tokens",
+            "draft",
+            "workers",
+        }
+    )
+    return [
+        WorkerSettings(
+            **shared,
+            model=path,
+            name=display_name(spec),
+            number=number,
+            spare_memory=spare // count,
+            cache_ram=ram // count,
+            cache_disk=_default_disk(settings)
+            if settings.cache_disk is None
+            else settings.cache_disk,
+            chat_template=template,
+        )
+        for spec, path in paths.items()
+        for number in range(settings.workers)
+    ]
+
+
+def _default_disk(settings: Settings) -> int:
+    """What the tier already holds counts as free, or its budget would shrink at each start."""
+    held = 0
+    with suppress(OSError):
+        held = sum(file.stat().st_size for file in (settings.cache_dir / FOLDER).iterdir())
+    free = shutil.disk_usage(settings.cache_dir).free
+    return min(MOST_DISK_BY_DEFAULT, (free + held) // SHARE_OF_FREE_SPACE)

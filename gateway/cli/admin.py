@@ -1,0 +1,96 @@
+"""The short commands: `keys add`, `cache stats`, `cache clear` and `warm`."""
+
+import argparse
+import sys
+from collections import Counter
+from pathlib import Path
+
+from engine.cache.catalog import Catalog
+from engine.cache.disk import DiskTier
+from engine.errors import RequestError, StartupError
+from gateway import keys, warming
+from gateway.backends.client import BackendError, Client
+from gateway.cli.flags import Commands, command, settings_of
+from gateway.cli.summary import size
+from gateway.config import Upstream
+
+DEFAULT_CONFIG = Path("warmslot.toml")
+KEY_FIELDS = ("name", "team", "admin", "weight", "max_concurrent", "tokens_per_minute")
+
+
+def add_commands(commands: Commands) -> None:
+    def group(name: str, purpose: str) -> Commands:
+        return commands.add_parser(name, help=purpose).add_subparsers(
+            required=True, metavar="COMMAND"
+        )
+
+    adding = command(group("keys", "Manage API keys."), "add", add_key)
+    adding.add_argument("name", help="shown in logs and metrics")
+    adding.add_argument("--team", help="keys of one team share their cache")
+    adding.add_argument("--admin", action="store_true", help="may see metrics and the dashboard")
+    adding.add_argument("--weight", type=float, help="its share under contention; the usual is 1")
+    adding.add_argument("--max-concurrent", type=int)
+    adding.add_argument("--tokens-per-minute", type=int)
+
+    cache = group("cache", "Look at the disk cache, or empty it.")
+    command(cache, "stats", cache_stats, ["cache_dir"])
+    command(cache, "clear", cache_clear, ["cache_dir"])
+
+    loading = command(commands, "warm", warm, ["host", "port", "api_key"])
+    loading.add_argument(
+        "file", type=Path, help="a system prompt, or chat requests in a .json file"
+    )
+    loading.add_argument("--url", help="the gateway, if not at --host and --port")
+    loading.add_argument("--model", dest="model_name", metavar="MODEL")
+
+
+async def add_key(arguments: argparse.Namespace) -> None:
+    """Make a key, print it once, and store only its hash in the config file."""
+    file = arguments.config or DEFAULT_CONFIG
+    given = {name: getattr(arguments, name) for name in KEY_FIELDS}
+    try:
+        print(
+            keys.add(file, **{k: v for k, v in given.items() if v is not None and v is not False})
+        )
+    except OSError as error:
+        raise StartupError(f"Cannot write {file}: {error.strerror}") from None
+    print(f"Added to {file}. The key cannot be shown again.", file=sys.stderr)
+
+
+async def cache_stats(arguments: argparse.Namespace) -> None:
+    """Show what the disk cache holds."""
+    disk = DiskTier(settings_of(arguments).cache_dir, budget=0)
+    held = Counter(disk.query(Catalog.summary))
+    print(f"{disk.folder}: {size(held['bytes'])}")
+    print(", ".join(f"{held[unit]:,} {unit}" for unit in ("tokens", "blocks", "checkpoints")))
+
+
+async def cache_clear(arguments: argparse.Namespace) -> None:
+    """Empty the disk cache. Models stay, and running workers carry on."""
+    disk = DiskTier(settings_of(arguments).cache_dir, budget=0)
+    if disk.folder.exists() and not disk.tidy():
+        raise StartupError(f"Cannot clear {disk.folder}.")
+    print(f"Cleared {disk.folder}")
+
+
+async def warm(arguments: argparse.Namespace) -> None:
+    """Have a running gateway compute a system prompt and keep it cached."""
+    settings = settings_of(arguments)
+    bodies = warming.read_prompts(arguments.file.expanduser())
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    try:
+        url = Upstream(url=arguments.url or f"{host}:{settings.port}").url
+    except ValueError:
+        raise StartupError("--url must be an http or https URL.") from None
+    gateway = Client(url, key=settings.api_key.get_secret_value() if settings.api_key else None)
+    try:
+        for body in bodies:
+            answer = await gateway.post("/warm", {"model": arguments.model_name} | body)
+            for result in answer["warmed"]:
+                print(
+                    "{backend}: {tokens:,} tokens, of which {cached:,} were cached".format(**result)
+                )
+    except (BackendError, RequestError) as error:
+        raise StartupError(f"Cannot warm through {url}: {error}") from None
+    finally:
+        await gateway.hang_up()

@@ -1,0 +1,142 @@
+"""`warmslot serve` and `warmslot worker`: the commands that run until they are told to stop."""
+
+import argparse
+import asyncio
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from aiohttp import web
+
+from engine.errors import StartupError
+from gateway.app import Gateway
+from gateway.backends.supervisor import Supervisor
+from gateway.backends.workers import plan_workers
+from gateway.cli.flags import Commands, command, settings_of
+from gateway.cli.summary import summary
+from gateway.config import Settings
+
+WORKER_SETTINGS = (
+    "model", "host", "port", "api_key", "threads", "slots", "gpu_layers", "ctx", "kv_tokens",
+    "cache_ram", "cache_disk", "cache_dir", "chat_template_file", "draft",
+)  # fmt: skip
+IDLE_CONNECTION_SECONDS = 75
+UNREAD_SECONDS = 120
+
+
+def add_commands(commands: Commands) -> None:
+    command(commands, "serve", serve, Settings.model_fields)
+    command(commands, "worker", worker, WORKER_SETTINGS)
+
+
+async def serve(arguments: argparse.Namespace) -> None:
+    """Run the gateway."""
+    settings = settings_of(arguments)
+    gateway = Gateway(settings, arguments.config)
+    _log_requests_to_stdout()
+    _allow_many_connections()
+    runner = web.AppRunner(
+        gateway.application(),
+        handler_cancellation=True,  # a client that disconnects cancels its request
+        access_log=None,
+        keepalive_timeout=IDLE_CONNECTION_SECONDS,
+        shutdown_timeout=settings.drain_seconds,
+    )
+    await runner.setup()
+    # Listening comes first, so that a taken port is reported before a long download.
+    listener = _listen(settings)
+    await web.SockSite(runner, listener, backlog=2048).start()
+
+    async def run(stop: asyncio.Event) -> None:
+        async with gateway.running():
+            print(summary(gateway, listener.getsockname()[1]), file=sys.stderr, flush=True)
+            await stop.wait()
+            await runner.cleanup()
+
+    await _until_signalled(run, has_started=lambda: gateway.is_ready)
+
+
+async def worker(arguments: argparse.Namespace) -> None:
+    """Run one engine worker, for a gateway on another machine to use as an upstream."""
+    settings = settings_of(arguments).model_copy(update={"workers": 1})
+    if len(settings.model) != 1:
+        raise StartupError("A worker serves one --model.")
+    # Whoever calls a worker names the cache scope, so only the gateway may.
+    if settings.api_key is None:
+        raise StartupError("A worker needs --api-key, which the gateway gives as --upstream-key.")
+    _listen(settings).close()
+    (planned,) = await plan_workers(settings)
+    address = {
+        "host": settings.host,
+        "port": settings.port,
+        "key": settings.api_key.get_secret_value(),
+    }
+    supervisor = Supervisor("worker", planned.model_copy(update=address))
+    started = asyncio.Event()
+
+    async def run(stop: asyncio.Event) -> None:
+        try:
+            await supervisor.start()
+            started.set()
+            print(f"{planned.name} is served on {settings.host}:{settings.port}", file=sys.stderr)
+            restarting = asyncio.create_task(supervisor.keep_running(lambda: None))
+            await stop.wait()
+            restarting.cancel()
+        finally:
+            await supervisor.stop(is_ready=started.is_set())
+
+    await _until_signalled(run, has_started=started.is_set)
+
+
+async def _until_signalled(
+    run: Callable[[asyncio.Event], Coroutine[Any, Any, None]], has_started: Callable[[], bool]
+) -> None:
+    """The first signal asks for a clean stop. One during start-up, or a second, does not wait."""
+    stop = asyncio.Event()
+    running = asyncio.create_task(run(stop))
+
+    def on_signal() -> None:
+        if stop.is_set() or not has_started():
+            running.cancel()
+        stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    with suppress(asyncio.CancelledError):
+        await running
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise StartupError(
+            f"Cannot listen on {settings.host} port {settings.port}: {reason}"
+        ) from None
+    if sys.platform == "linux":  # drops a connection whose client has stopped reading for good
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+    return listener
+
+
+def _log_requests_to_stdout() -> None:
+    requests = logging.getLogger("warmslot.requests")
+    requests.addHandler(logging.StreamHandler(sys.stdout))
+    requests.setLevel(logging.INFO)
+    requests.propagate = False
+    # Its messages about malformed requests quote their bytes, keys included.
+    logging.getLogger("aiohttp.server").disabled = True
+
+
+def _allow_many_connections() -> None:
+    """A stream takes two descriptors, and the usual limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))

@@ -1,0 +1,1 @@
+"""Which request goes next, and where. Start at `Dispatcher.place`."""

@@ -1,0 +1,195 @@
+"""Holds requests in the queue, and lets each go when there is a good place for it."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from engine.errors import RequestError
+from gateway.backends.backend import Backend
+from gateway.backends.client import BackendError
+from gateway.backends.fleet import Fleet
+from gateway.models import Models
+from gateway.routing.fair_queue import FairQueue
+from gateway.routing.fingerprints import Fingerprints
+from gateway.routing.index import Index
+from gateway.routing.keepers.base import Keeper, SlotTakenError
+from gateway.routing.keepers.choice import Keepers
+from gateway.routing.ledger import Ledger
+from gateway.routing.quotas import Quotas
+from gateway.routing.siting import Siting
+from gateway.routing.ticket import Placement, Ticket
+
+LOOK_AHEAD = 16  # of each user's requests, past those that wait for one particular backend
+RECONSIDER_SECONDS = 0.1
+WAIT_FOR_RESTART_SECONDS = 120
+WAIT_FOR_UPSTREAM_SECONDS = 3
+
+
+class Dispatcher:
+    def __init__(
+        self, fleet: Fleet, models: Models, index: Index, ledger: Ledger, max_queue: int
+    ) -> None:
+        self.queue = FairQueue[Ticket]()
+        self.keepers = Keepers(fleet, models, index, ledger)
+        self.siting = Siting(index, self.keepers)
+        self._fleet = fleet
+        self._models = models
+        self._index = index
+        self._ledger = ledger
+        self._max_queue = max_queue
+        self._quotas = Quotas(ledger)
+        self._fingerprints = Fingerprints()
+        self._open: dict[Placement, tuple[Keeper, bool]] = {}
+        self._has_waiters = asyncio.Event()
+        fleet.on_change = self._dispatch
+
+    @asynccontextmanager
+    async def admit(self, ticket: Ticket) -> AsyncIterator[None]:
+        """Fingerprint the request, look it up and check the key's limits, in one round trip."""
+        user, call = ticket.user, ticket.call
+        self._check_room(ticket)
+        backends = self._models.candidates(user, ticket.model, call)
+        for backend in sorted(backends, key=lambda backend: not backend.is_up):
+            if backend.profile.identity not in ticket.fingerprints:
+                fingerprint = await self._fingerprints.of(call, ticket.outline, backend, user.scope)
+                ticket.fingerprints[backend.profile.identity] = fingerprint
+        async with AsyncExitStack() as stack:
+            await asyncio.gather(
+                stack.enter_async_context(self._quotas.running(user)),
+                self._quotas.check_allowance(user),
+                *self._inquiries(ticket, backends),
+            )
+            self._check_room(ticket)
+            yield
+
+    @asynccontextmanager
+    async def place(self, ticket: Ticket) -> AsyncIterator[Placement]:
+        """Wait for a backend, and hold the place there for as long as the block runs."""
+        ticket.placed = placed = asyncio.get_running_loop().create_future()
+        self.queue.add(ticket.user, ticket)
+        try:
+            self._dispatch()
+            placement = await asyncio.shield(placed)
+            async with self._open[placement][0].hold(placement):
+                yield placement
+        except (RequestError, BackendError, SlotTakenError):
+            if placed.done() and not placed.exception():
+                placed.result().is_refused = placed.result().is_prefilling
+            raise
+        finally:
+            if not placed.done():
+                self.queue.remove(ticket.user, ticket)
+            elif not placed.exception():
+                self._close(placed.result())
+
+    async def look_again(self, ticket: Ticket) -> None:
+        """Another replica has been at work since the request was looked up."""
+        backends = self._models.candidates(ticket.user, ticket.model, ticket.call)
+        await asyncio.gather(*self._inquiries(ticket, backends))
+
+    async def run(self) -> None:
+        """Backlogs drain and other replicas finish without telling us, so keep looking."""
+        while True:
+            await self._has_waiters.wait()
+            await asyncio.sleep(RECONSIDER_SECONDS)
+            if self.queue:
+                await self._ask_other_replicas(self._fleet.backends)
+                self._dispatch()
+            else:
+                self._has_waiters.clear()
+
+    def _check_room(self, ticket: Ticket) -> None:
+        # Whoever filled the queue is refused first. The others get as much room again.
+        waiting = len(self.queue)
+        if waiting >= self._max_queue and (
+            self.queue.waiting(ticket.user) or waiting >= 2 * self._max_queue
+        ):
+            raise RequestError("Too many requests are waiting.", status=503, retry_after=1)
+
+    def _inquiries(self, ticket: Ticket, backends: list[Backend]) -> list[Awaitable[None]]:
+        look_ups = [self._look_up(ticket, identity, backends) for identity in ticket.fingerprints]
+        return [*look_ups, self._ask_other_replicas(backends)]
+
+    async def _look_up(self, ticket: Ticket, identity: str, backends: list[Backend]) -> None:
+        alike = (backend for backend in backends if backend.profile.identity == identity)
+        owners = {owner for backend in alike for owner in self.keepers.of(backend).owners()}
+        blocks = ticket.fingerprints[identity].blocks
+        ticket.sightings[identity] = await self._index.look_up(blocks, owners)
+
+    async def _ask_other_replicas(self, backends: list[Backend]) -> None:
+        leases = [name for backend in backends for name in self.keepers.of(backend).leases()]
+        self.siting.elsewhere = await self._ledger.elsewhere(leases)
+
+    def _dispatch(self) -> None:
+        ahead = Counter[Backend]()
+        for ticket in self.queue.in_order(LOOK_AHEAD):
+            try:
+                backends = self._reachable(ticket)
+            except RequestError as error:
+                self.queue.remove(ticket.user, ticket)
+                ticket.placed.set_exception(error)
+                continue
+            leased = self.siting.elsewhere.leased
+            has_room = any(self.keepers.of(backend).has_room(leased) for backend in backends)
+            if has_room and (placement := self.siting.choose(ticket, backends, ahead)):
+                self._start(placement, backends)
+        if self.queue:
+            self._has_waiters.set()
+
+    def _reachable(self, ticket: Ticket) -> list[Backend]:
+        candidates = self._models.candidates(ticket.user, ticket.model, ticket.call)
+        if up := [b for b in candidates if b.is_up and ticket.only_at in (None, b)]:
+            ticket.stranded_since = None
+            return [backend for backend in up if backend.name not in ticket.failed_at] or up
+        now = time.monotonic()
+        ticket.stranded_since = ticket.stranded_since or now
+        is_restarting = any(map(self._fleet.is_restarting, candidates))
+        if now - ticket.stranded_since > (
+            WAIT_FOR_RESTART_SECONDS if is_restarting else WAIT_FOR_UPSTREAM_SECONDS
+        ):
+            raise RequestError(f"No backend of {ticket.model} is up.", status=503, retry_after=5)
+        return []
+
+    def _start(self, placement: Placement, backends: list[Backend]) -> None:
+        ticket, load = placement.ticket, placement.backend.load
+        keeper = self.keepers.of(placement.backend)
+        keeper.reserve(placement, self.siting.elsewhere.leased)
+        self._open[placement] = (keeper, self.queue.start(ticket.user, ticket))
+        self._charge(placement, placement.to_compute)
+        speed = load.measured_speed or self.siting.usual_speed(backends)
+        load.start(placement.to_compute, speed, placement.started)
+        self.siting.flights.add(placement)
+        placement.on_progress = self._dispatch
+        self._report()
+        ticket.placed.set_result(placement)
+
+    def _close(self, placement: Placement) -> None:
+        ticket, backend, usage = placement.ticket, placement.backend, placement.usage
+        if usage.is_reported:
+            self._charge(placement, usage.computed + usage.generated - placement.to_compute)
+            backend.load.time_prefill(usage.computed - usage.primed, usage.prompt_seconds)
+        elif placement.is_refused:
+            self._charge(placement, -placement.to_compute)
+        if ticket.outline and not placement.is_refused:
+            self._fingerprints.remember(ticket.call, ticket.outline, backend, ticket.user.scope)
+        keeper, _ = self._open.pop(placement)
+        keeper.unreserve(placement)
+        self.siting.flights.discard(placement)
+        placement.on_progress = lambda: None
+        placement.prefilled()
+        backend.load.end(time.monotonic() - placement.started)
+        self._report()
+        self._dispatch()
+
+    def _charge(self, placement: Placement, tokens: int) -> None:
+        """An estimate at the start, and the difference at the end."""
+        self._quotas.spend(placement.ticket.user, tokens)
+        if self._open[placement][1]:
+            self.queue.charge(placement.ticket.user, tokens)
+
+    def _report(self) -> None:
+        now = time.monotonic()
+        busy = (backend for backend in self._fleet.backends if backend.load.active)
+        self._ledger.report({b.owner: (b.load.active, b.load.backlog(now)) for b in busy})

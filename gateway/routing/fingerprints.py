@@ -1,0 +1,152 @@
+"""Turns a request into the hashes that the index knows, with no call to a backend on a warm turn.
+
+Workers report the token blocks they hold, so a turn is looked up by the blocks of the turn before
+it, which were worked out after that one was answered. For other servers the gateway keeps the
+books itself. There a conversation is the token blocks of its first request, which it may share
+with others, followed by one mark for each request it has made.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+
+from engine.cache.blocks import BLOCK_TOKENS, BlockHash, Chain, chain, link, root_hash
+from engine.errors import Json, RequestError
+from engine.tokens import Tokens
+from gateway.backends.backend import Backend
+from gateway.backends.client import BackendError
+from gateway.calls import Call
+from gateway.conversation import Outline
+from gateway.lru import Lru
+
+REMEMBERED_BLOCKS = 500_000
+TOKENIZE_SECONDS = 10
+USUAL_TOKENS_PER_BYTE = 0.3
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    blocks: Chain
+    tokens: int
+    """The prompt's length, which may be an estimate."""
+    marks: Sequence[int] = ()
+    """For the last few of `blocks`, the tokens that a match up to there stands for."""
+
+    def tokens_in(self, matched: int) -> int:
+        into_marks = matched - (len(self.blocks) - len(self.marks))
+        return min(
+            self.tokens, self.marks[into_marks - 1] if into_marks > 0 else matched * BLOCK_TOKENS
+        )
+
+    def is_own(self, matched: int) -> bool:
+        """Whether a match that long can only be an earlier request of this very conversation."""
+        return matched > len(self.blocks) - len(self.marks)
+
+
+NO_FINGERPRINT = Fingerprint([], 0)
+
+
+class _Known(NamedTuple):
+    blocks: Chain
+    tokens: int
+
+
+class Fingerprints:
+    def __init__(self) -> None:
+        self._known = Lru[BlockHash, _Known](REMEMBERED_BLOCKS)
+        self._learning: dict[BlockHash, asyncio.Task[_Known]] = {}
+
+    async def of(
+        self, call: Call, outline: Outline | None, backend: Backend, scope: str
+    ) -> Fingerprint:
+        if not call.generates:
+            return NO_FINGERPRINT
+        root = _root(call, backend, scope)
+        if outline is None:
+            text = [call.body.get(key) for key in ("input_extra", "input_prefix", "prompt")]
+            tokens = await _tokens(backend, call.body, scope)
+            return Fingerprint(
+                *_hashed(root, _stand_in(orjson.dumps(text)) if tokens is None else tokens)
+            )
+
+        *earlier, last = outline.requests
+        if backend.profile.kind != "worker":
+            first = outline.requests[0]
+            known = await self._learn(call, outline, first, backend, scope)
+            ends = [min(part + 1, last) for part in outline.requests]  # with the reply to each
+            sizes = [_estimate(known, outline, first, end) for end in ends]
+            marks = [link(root, outline.hashes[part]) for part in outline.requests]
+            return Fingerprint(known.blocks + marks, sizes[-1], sizes)
+
+        if earlier and (before := self._known.get(link(root, outline.hashes[earlier[-1]]))):
+            replied, whole = (
+                _estimate(before, outline, earlier[-1], n) for n in (earlier[-1] + 1, last)
+            )
+            return Fingerprint(before.blocks, whole, [replied][: len(before.blocks)])
+        return Fingerprint(*await self._learn(call, outline, last, backend, scope))
+
+    def remember(self, call: Call, outline: Outline, backend: Backend, scope: str) -> None:
+        """Work out this request's blocks in the background, for the next turn to be found by."""
+        if backend.profile.kind == "worker":
+            self._learn(call, outline, len(outline.parts) - 1, backend, scope)
+
+    def _learn(
+        self, call: Call, outline: Outline, part: int, backend: Backend, scope: str
+    ) -> Awaitable[_Known]:
+        """The blocks of the request that ended with `part`."""
+        root = _root(call, backend, scope)
+        key = link(root, outline.hashes[part])
+
+        async def learn() -> _Known:
+            body = call.body | {"messages": call.body["messages"][:part]}
+            tokens = await _tokens(backend, body, scope)
+            if tokens is None:
+                return _hashed(root, _stand_in(b"".join(outline.parts[: part + 1])))
+            known = _hashed(root, tokens)
+            self._known.put(key, known, len(known.blocks) + 4)
+            return known
+
+        if known := self._known.get(key):
+            done = asyncio.get_running_loop().create_future()
+            done.set_result(known)
+            return done
+        if key not in self._learning:
+            self._learning[key] = asyncio.create_task(learn())
+            self._learning[key].add_done_callback(lambda _: self._learning.pop(key))
+        return asyncio.shield(self._learning[key])
+
+
+def _root(call: Call, backend: Backend, scope: str) -> BlockHash:
+    is_deterministic = call.body.get("deterministic") is True
+    root = root_hash(backend.profile.identity, scope, deterministic=is_deterministic)
+    return link(root, orjson.dumps(call.body["lora"])) if call.body.get("lora") else root
+
+
+async def _tokens(backend: Backend, body: Json, scope: str) -> Tokens | None:
+    """None if they cannot be had. If the request is at fault, its backend will say so."""
+    if backend.tokenizer and backend.is_up:
+        with suppress(RequestError, BackendError, TimeoutError):
+            async with asyncio.timeout(TOKENIZE_SECONDS):
+                return await backend.tokenizer.tokens(body, scope)
+    return None
+
+
+def _stand_in(text: bytes) -> Tokens:
+    """Four bytes of text for each token, where there is no tokenizer to ask."""
+    return np.frombuffer(text, np.int32, len(text) // 4)
+
+
+def _hashed(root: BlockHash, tokens: Tokens) -> _Known:
+    return _Known(chain(root, tokens), len(tokens))
+
+
+def _estimate(known: _Known, outline: Outline, known_part: int, part: int) -> int:
+    size = outline.sizes[known_part]
+    # In a short prompt, the template's own tokens would swamp the ratio.
+    tokens_per_byte = known.tokens / size if size > 1024 else USUAL_TOKENS_PER_BYTE
+    return known.tokens + int((outline.sizes[part] - size) * tokens_per_byte)

@@ -1,0 +1,224 @@
+"""Gives a llama-server what our engine has, by way of its slot files.
+
+A conversation is saved before its slot is reused, and restored when it returns. A long system
+prompt is computed once, saved, and restored into any slot of any server that shares the folder.
+"""
+
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager, suppress
+
+from pydantic import BaseModel, ValidationError
+
+from engine.cache.blocks import BLOCK_TOKENS, Chain, pack, unpack
+from engine.errors import RequestError
+from engine.tokens import NO_TOKENS, Tokens, common_prefix
+from gateway.backends.backend import Backend
+from gateway.backends.probes import file_name, slot_action
+from gateway.conversation import has_media, leading_system
+from gateway.routing.fingerprints import Fingerprint
+from gateway.routing.index import Holder, Matches, leading
+from gateway.routing.keepers.lever import Lever
+from gateway.routing.keepers.pinned import PinnedKeeper, Slots, Tenancy
+from gateway.routing.keepers.ring import Ring, SlotFile
+from gateway.routing.ticket import Placement
+from gateway.usage import Usage
+
+WORTH_PRIMING_BLOCKS = 4
+WORTH_SAVING_TOKENS = 32
+CONVERSATION, PREAMBLE = "file", "preamble"
+
+
+class Note(BaseModel):
+    blocks: str = ""
+    tokens: int = 0
+    ring: Ring = Ring()
+
+
+class FileKeeper(PinnedKeeper):
+    def __init__(self, backend: Backend, slots: Slots, fleet: Callable[[], list[Backend]]) -> None:
+        super().__init__(backend, slots)
+        self.pinning = Lever(trust=0.75)
+        # Window and hybrid models can only go on from the very end of what a slot holds.
+        self.rewinding = Lever(trust=0.5)
+        self._fleet = fleet
+        self._reading: dict[str, Lever] = {}
+        self._bytes_per_token = 0
+
+    def owners(self) -> list[str]:
+        return list(self._writers())
+
+    def usable(
+        self, matches: Matches, fingerprint: Fingerprint, leased: Collection[str]
+    ) -> Matches:
+        files = {h: n for h, n in matches.items() if h.place.startswith((CONVERSATION, PREAMBLE))}
+        found = super().usable(matches, fingerprint, leased)
+        if self.rewinding.pays:
+            # Where a file is as good, a slot with someone else's conversation is left in peace.
+            best_file = max(files.values(), default=0)
+            return files | {
+                h: n for h, n in found.items() if n > best_file or fingerprint.is_own(n)
+            }
+        whole = (files | found).items()
+        return {h: n for h, n in whole if fingerprint.is_own(n) or h.place.startswith(PREAMBLE)}
+
+    def is_about_to_offer(
+        self, matches: Matches, flights: dict[Placement, int], blocks: int
+    ) -> bool:
+        return any(
+            matches.get(self.holder(slot), 0) > blocks  # being saved
+            or flights.get(placement, 0) >= blocks + WORTH_PRIMING_BLOCKS  # being primed
+            for slot, placement in self.slots.reserved.items()
+            if placement.is_preparing
+        )
+
+    @asynccontextmanager
+    async def use(self, placement: Placement, tenancy: Tenancy) -> AsyncIterator[None]:
+        note = Note()
+        with suppress(ValidationError):  # empty, or left by a GuardKeeper
+            note = Note.model_validate_json(tenancy.note)
+        try:
+            source, expected, lever = await self._prepare(placement, tenancy.slot, note)
+            blocks = [] if placement.ticket.call.body.get("lora") else placement.fingerprint.blocks
+            note.blocks, note.tokens = pack(blocks), placement.fingerprint.tokens
+            self.record(self.holder(tenancy.slot), blocks)
+            yield
+            usage = placement.usage
+            note.tokens = usage.prompt + usage.generated
+            may_reuse = placement.ticket.call.body.get("cache_prompt") is not False
+            if usage.is_reported and may_reuse and expected >= BLOCK_TOKENS:
+                has_paid = usage.cached + usage.primed >= min(expected, usage.prompt) / 2
+                lever.judge(has_paid=has_paid)
+                if source and not has_paid and lever is self.pinning:
+                    self.record(source, [])
+        finally:
+            tenancy.note = note.model_dump_json()
+
+    async def _prepare(
+        self, placement: Placement, slot: int, note: Note
+    ) -> tuple[Holder | None, int, Lever]:
+        """Returns the file that was restored, the tokens now expected, and the lever at stake."""
+        fingerprint, held = placement.fingerprint, unpack(note.blocks)
+        in_slot = leading(fingerprint.blocks, {*held})
+        if held and in_slot == len(held) and fingerprint.is_own(in_slot):
+            return None, min(note.tokens, fingerprint.tokens_in(in_slot)), self.pinning
+        if held and in_slot < len(held) and note.tokens >= WORTH_SAVING_TOKENS:
+            await self._save(slot, note, CONVERSATION, held, note.tokens)
+        if await self._empty_surplus(slot, note) or not self.rewinding.pays:
+            in_slot = 0
+        note.blocks = ""
+        self.record(self.holder(slot), [])
+
+        source = placement.source
+        is_file = source is not None and not source.place.startswith("slot:")
+        in_file = placement.matches[source] if source and is_file else 0
+        preamble = NO_TOKENS if fingerprint.is_own(in_file) else await self._preamble(placement)
+        wanted = len(preamble) // BLOCK_TOKENS
+        restored = None
+        # A file with the preamble alone is the only sure thing until rewinding has proved itself.
+        is_exact = bool(source and source.place.startswith(PREAMBLE) and in_file == wanted)
+        if source and (in_file > in_slot or (is_exact and in_file == in_slot)):
+            restored = source if await self._restore(slot, source) else None
+            in_slot = in_file if restored else 0
+        if wanted >= in_slot + WORTH_PRIMING_BLOCKS:
+            await self._prime(placement, slot, note, preamble)
+            return None, len(preamble), self.pinning
+        is_whole = restored is not None and (is_exact or fingerprint.is_own(in_slot))
+        return (
+            restored,
+            fingerprint.tokens_in(in_slot),
+            self.pinning if is_whole else self.rewinding,
+        )
+
+    async def _preamble(self, placement: Placement) -> Tokens:
+        """The tokens of the system prompt and the tools, up to where the first message differs."""
+        ticket, tokenizer = placement.ticket, self.backend.tokenizer
+        body = ticket.call.body
+        if (
+            not (ticket.outline and tokenizer)
+            or body.get("lora")
+            or body.get("cache_prompt") is False
+        ):
+            return NO_TOKENS
+        system = body["messages"][: leading_system(body["messages"])]
+        if ticket.outline.sizes[len(system)] < WORTH_PRIMING_BLOCKS * BLOCK_TOKENS or has_media(
+            system
+        ):
+            return NO_TOKENS
+        openings = (
+            body | {"messages": [*system, {"role": "user", "content": text}]} for text in "A1"
+        )
+        try:
+            first, second = [
+                await tokenizer.tokens(opening, ticket.user.scope) for opening in openings
+            ]
+        except RequestError:
+            return NO_TOKENS
+        is_too_long = placement.fingerprint.tokens >= self.backend.profile.context
+        return NO_TOKENS if is_too_long else first[: common_prefix(first, second)]
+
+    async def _prime(self, placement: Placement, slot: int, note: Note, preamble: Tokens) -> None:
+        body = {"prompt": preamble.tolist(), "n_predict": 0, "id_slot": slot, "cache_prompt": True}
+        priming = Usage()
+        priming.read(await self.backend.post("/completion", body))
+        placement.usage.primed = priming.computed
+        self.backend.load.time_prefill(priming.computed, priming.prompt_seconds)
+        blocks = placement.fingerprint.blocks[: len(preamble) // BLOCK_TOKENS]
+        await self._save(slot, note, PREAMBLE, blocks, len(preamble))
+
+    async def _save(self, slot: int, note: Note, kind: str, blocks: Chain, tokens: int) -> None:
+        budget = self.backend.slot_file_budget // self.backend.profile.slots
+        if 2 * tokens * self._bytes_per_token > budget:
+            return
+        number = note.ring.next_number()
+        name = f"{slot}-{number}"
+        for stale in (CONVERSATION, PREAMBLE):  # from before the ring's note was lost
+            self.record(Holder(self.backend.owner, f"{stale}:{name}"), [])
+        try:
+            saved = await slot_action(self.backend, slot, "save", file_name(self.backend, name))
+        except RequestError:  # a full disk, or a model that cannot be saved
+            self.pinning.judge(has_paid=False)
+            return
+        for file in note.ring.add(SlotFile(number, f"{kind}:{name}", saved["n_written"]), budget):
+            self.record(Holder(self.backend.owner, file.place), [])
+        if saved["n_saved"]:
+            self._bytes_per_token = saved["n_written"] // max(saved["n_saved"], tokens)
+            self.record(Holder(self.backend.owner, f"{kind}:{name}"), blocks)
+        else:  # the server had cleared the slot
+            self.pinning.judge(has_paid=False)
+
+    async def _empty_surplus(self, slot: int, note: Note) -> bool:
+        surplus = note.ring.take_surplus()
+        with suppress(RequestError):
+            if surplus:
+                await slot_action(self.backend, slot, "erase")
+            for file in surplus:
+                name = file_name(self.backend, f"{slot}-{file.number}")
+                await slot_action(self.backend, slot, "save", name)
+        return bool(surplus)
+
+    async def _restore(self, slot: int, file: Holder) -> bool:
+        if not (writer := self._writers().get(file.owner)):
+            return False
+        try:
+            name = file_name(writer, file.place.partition(":")[2])
+            is_restored = (await slot_action(self.backend, slot, "restore", name))["n_restored"] > 0
+        except RequestError:
+            is_restored = False
+        if writer is not self.backend:
+            self._reading[writer.owner].judge(has_paid=is_restored)
+        elif not is_restored:
+            self.record(file, [])
+        return bool(is_restored)
+
+    def _writers(self) -> dict[str, Backend]:
+        """Servers with the very same model count as sharing our folder until a restore fails."""
+
+        def kv(backend: Backend) -> tuple[str, str]:
+            return backend.profile.identity, backend.abilities.adapters
+
+        return {
+            peer.owner: peer
+            for peer in self._fleet()
+            if kv(peer) == kv(self.backend) and peer.team == self.backend.team
+            if self._reading.setdefault(peer.owner, Lever(trust=0.5)).pays
+        }

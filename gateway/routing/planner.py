@@ -1,0 +1,52 @@
+"""Chooses a backend. A pure function, so that the simulation in `bench/` can drive it too."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+COMPUTE_WEIGHT = 3  # computing delays everyone else too, and waiting delays one request
+RESTORE_SPEEDUP = 50  # over computing the same tokens
+CROWDING_TOKENS = 16  # what each running reply costs a newcomer, as so many prompt tokens
+
+
+class Option(NamedTuple):
+    cached: int
+    """The prompt's tokens that this backend would not have to compute."""
+    restored: int
+    """Those of them that are not in a slot."""
+    wait: float
+    speed: float
+    """Prompt tokens a second."""
+    active: int
+    churn: float
+    """Tokens computed there lately. The more, the younger what a new one would push out."""
+
+
+def choose(options: Sequence[Option], tokens: int, shared: Sequence[int]) -> int:
+    """The option with the least cost in seconds.
+
+    `shared` has, for each running request, the length of its common prefix with this prompt.
+    """
+    usual_churn = fmean(option.churn for option in options) or 1.0
+    longest_first = sorted(shared, reverse=True)
+
+    def cost(option: Option) -> float:
+        missing = max(0, tokens - option.cached)
+        computing = COMPUTE_WEIGHT * _own_share(option.cached, tokens, longest_first)
+        displacing = missing * option.churn / usual_churn
+        other_work = option.restored / RESTORE_SPEEDUP + CROWDING_TOKENS * option.active
+        return option.wait + (computing + displacing + other_work) / option.speed
+
+    return min(range(len(options)), key=lambda index: cost(options[index]))
+
+
+def _own_share(start: int, end: int, shared: Sequence[int]) -> float:
+    """A prefix in demand is worth a second copy, so its cost is split among those who use it."""
+    total = 0.0
+    for users, length in enumerate([*shared, start], 1):
+        boundary = max(start, min(length, end))
+        total += max(0, end - boundary) / users
+        end = boundary
+        if end == start:
+            break
+    return total

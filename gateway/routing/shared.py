@@ -1,0 +1,117 @@
+"""The index and the ledger in Redis. Each keeps a local copy, to go on from and refill with."""
+
+import asyncio
+import itertools
+from collections.abc import Collection
+
+import orjson
+
+from engine.cache.blocks import Chain, pack
+from engine.cache.events import CacheEvent
+from gateway.routing.index import Holder, Index, Matches, Sighting
+from gateway.routing.ledger import Elsewhere, Lease, Ledger, Loads
+from gateway.routing.redis_link import RedisLink
+
+
+class RedisIndex(Index):
+    def __init__(self, link: RedisLink) -> None:
+        super().__init__()
+        self._link = link
+        self._changed: dict[str, dict[str, int]] = {}
+        link.on_refill.append(self._refill)
+
+    def change(self, owner: str, event: CacheEvent) -> None:
+        super().change(owner, event)
+        self._write(owner, event)
+
+    def forget(self, owner: str) -> None:
+        super().forget(owner)
+        self._link.tell("forget", owner)
+        self._changed.pop(owner, None)
+
+    async def look_up(self, blocks: Chain, owners: Collection[str]) -> Sighting:
+        version = self._link.written
+        found = await self._link.ask("match", pack(blocks), list(owners)) if blocks else None
+        if found is None:
+            return Sighting()
+        return Sighting({Holder(owner, place): count for owner, place, count in found}, version)
+
+    def match(self, blocks: Chain, owners: Collection[str], sighting: Sighting) -> Matches:
+        def is_newer_here(holder: Holder) -> bool:
+            return self._changed.get(holder.owner, {}).get(holder.place, 0) > sighting.version
+
+        local = super().match(blocks, owners, sighting)
+        seen = {
+            h: n for h, n in sighting.matches.items() if h.owner in owners and not is_newer_here(h)
+        }
+        return seen | {holder: count for holder, count in local.items() if is_newer_here(holder)}
+
+    def _write(self, owner: str, event: CacheEvent) -> None:
+        for part in event.parts():
+            self._link.tell("change", owner, part.place, part.change, pack(part.blocks))
+        self._changed.setdefault(owner, {})[event.place] = self._link.told
+
+    def _refill(self) -> None:
+        for owner, places in self._changed.items():
+            for place in places:
+                blocks = self.owners.get(owner, {}).get(place, ())
+                self._write(owner, CacheEvent(place, "hold", list(blocks)))
+
+
+class RedisLedger(Ledger):
+    def __init__(self, link: RedisLink) -> None:
+        super().__init__()
+        self._link = link
+        self._serials = itertools.count(1)
+        link.on_refill.append(self._refill)
+
+    async def lease(self, name: str, capacity: int = 1) -> Lease | None:
+        own = await super().lease(name, capacity)
+        if own is None:
+            return None
+        try:
+            answer = await self._link.ask(
+                "lease", name, next(self._serials), self.held[name], capacity
+            )
+        except asyncio.CancelledError:
+            self.release(name)
+            raise
+        if answer is False:
+            super().release(name)
+            return None
+        if answer is None:
+            return own._replace(is_certain=False)
+        is_still_ours, note = answer
+        return own if is_still_ours else Lease(name, note)
+
+    def release(self, name: str, note: str = "") -> None:
+        super().release(name, note)
+        self._link.tell("hold", name, next(self._serials), self.held[name], note)
+
+    def spend(self, name: str, tokens: int, per_minute: int) -> None:
+        super().spend(name, tokens, per_minute)
+        self._link.tell("spend", name, tokens, per_minute)
+
+    async def debt(self, name: str, per_minute: int) -> float:
+        shared = await self._link.ask("spend", name, 0, per_minute)
+        return max(float(shared or 0), await super().debt(name, per_minute))
+
+    def report(self, loads: Loads) -> None:
+        self._link.report(orjson.dumps(loads).decode())
+
+    async def elsewhere(self, leases: Collection[str]) -> Elsewhere:
+        leased, reports = await self._link.ask("elsewhere", list(leases)) or ((), ())
+        loads: Loads = {}
+        for report in reports:
+            for backend, (active, backlog) in orjson.loads(report).items():
+                so_far = loads.get(backend, (0, 0.0))
+                loads[backend] = (so_far[0] + active, so_far[1] + backlog)
+        return Elsewhere(frozenset(leased), loads)
+
+    async def settle(self) -> None:
+        await self._link.settle()
+
+    def _refill(self) -> None:
+        # The notes are dropped: nobody knows who used those slots in the meantime.
+        for name, count in self.held.items():
+            self._link.tell("hold", name, next(self._serials), count, "")

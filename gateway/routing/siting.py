@@ -1,0 +1,119 @@
+"""Gathers what is known of each backend, and asks the planner where a request should go."""
+
+import time
+from collections import Counter
+from statistics import fmean
+
+from engine.cache.blocks import Chain
+from gateway.backends.backend import Backend
+from gateway.routing import planner
+from gateway.routing.fingerprints import NO_FINGERPRINT
+from gateway.routing.index import Holder, Index, Sighting, common_blocks
+from gateway.routing.keepers.choice import Keepers
+from gateway.routing.ledger import Elsewhere
+from gateway.routing.load import ASSUMED_SPEED
+from gateway.routing.ticket import Placement, Ticket
+
+# Once a worker has this much prefill ahead, long prompts stay in the queue, where order is fair.
+FULL_BACKLOG_SECONDS = 1.0
+SHORT_PROMPT_SECONDS = 0.25
+NEAREST_FIRST = ("slot", "flight", "preamble", "ram")
+
+
+class Siting:
+    def __init__(self, index: Index, keepers: Keepers) -> None:
+        self.flights: set[Placement] = set()
+        self.elsewhere = Elsewhere()
+        self._index = index
+        self._keepers = keepers
+
+    def choose(
+        self, ticket: Ticket, backends: list[Backend], ahead: Counter[Backend]
+    ) -> Placement | None:
+        """None if the best thing is to wait. `ahead` counts those who already wait for each."""
+        shared = self._shared_blocks(ticket)
+        offers = [self._offer(ticket, backend, shared) for backend in backends]
+        offers = [o for o in offers if o.fingerprint.tokens < o.backend.profile.context] or offers
+        most = max(offer.matches.get(offer.source, 0) if offer.source else 0 for offer in offers)
+        if any(
+            self._keepers.of(o.backend).is_about_to_offer(o.matches, shared, most) for o in offers
+        ):
+            return None
+
+        best = offers[0]
+        if len(offers) > 1:
+            usual = self.usual_speed(backends)
+            options = [self._option(offer, ahead[offer.backend], usual) for offer in offers]
+            lengths = [best.fingerprint.tokens_in(blocks) for blocks in shared.values()]
+            best = offers[planner.choose(options, best.fingerprint.tokens, lengths)]
+        if not self._can_start(best):
+            ahead[best.backend] += 1
+            return None
+        best.best_anywhere = max(
+            o.fingerprint.tokens_in(max(o.matches.values(), default=0)) for o in offers
+        )
+        return best
+
+    def usual_speed(self, backends: list[Backend]) -> float:
+        measured = [speed for backend in backends if (speed := backend.load.measured_speed)]
+        return fmean(measured) if measured else ASSUMED_SPEED
+
+    def _shared_blocks(self, ticket: Ticket) -> dict[Placement, int]:
+        """How many blocks the prompt has in common with each request in flight."""
+        chains: list[Chain] = [fingerprint.blocks for fingerprint in ticket.fingerprints.values()]
+        return {
+            flight: common_blocks(blocks, theirs)
+            for blocks in chains
+            if blocks
+            for flight in self.flights
+            if (theirs := flight.fingerprint.blocks) and theirs[0] == blocks[0]
+        }
+
+    def _offer(self, ticket: Ticket, backend: Backend, shared: dict[Placement, int]) -> Placement:
+        keeper, identity = self._keepers.of(backend), backend.profile.identity
+        fingerprint = ticket.fingerprints.get(identity, NO_FINGERPRINT)
+        sighting = ticket.sightings.get(identity) or Sighting()
+        matches = self._index.match(fingerprint.blocks, keeper.owners(), sighting)
+        if backend.profile.kind == "worker":  # which lets a request join one that is prefilling
+            joined = (blocks for flight, blocks in shared.items() if flight.backend is backend)
+            if blocks := max(joined, default=0):
+                matches[Holder(backend.owner, "flight")] = blocks
+        usable = keeper.usable(matches, fingerprint, self.elsewhere.leased)
+        if ticket.call.body.get("cache_prompt") is False:
+            usable = {}
+        source = max(usable, key=lambda holder: (usable[holder], _nearness(holder)), default=None)
+        predicted = fingerprint.tokens_in(usable[source]) if source else 0
+        return Placement(ticket, backend, fingerprint, matches, source, predicted)
+
+    def _option(self, offer: Placement, ahead: int, usual_speed: float) -> planner.Option:
+        backend, load, now = offer.backend, offer.backend.load, time.monotonic()
+        active, backlog = self.elsewhere.loads.get(backend.owner, (0, 0.0))
+        wait = load.backlog(now) + backlog
+        if not self._keepers.of(backend).has_room(self.elsewhere.leased):
+            turn = (ahead + 1) * load.request_seconds / backend.profile.slots
+            wait += max(turn, now - offer.ticket.arrived)  # a wait that has dragged on may go on
+        is_stored = offer.source is not None and not offer.source.place.startswith(
+            ("slot", "flight", "server")
+        )
+        return planner.Option(
+            cached=offer.predicted,
+            restored=offer.predicted if is_stored else 0,
+            wait=wait,
+            speed=load.measured_speed or usual_speed,
+            active=load.active + active,
+            churn=load.churn(now),
+        )
+
+    def _can_start(self, offer: Placement) -> bool:
+        backend, load = offer.backend, offer.backend.load
+        if not self._keepers.of(backend).has_room(self.elsewhere.leased):
+            return False
+        if backend.profile.kind != "worker" or load.prefilling < 2:
+            return True
+        is_short = offer.to_compute <= SHORT_PROMPT_SECONDS * (load.measured_speed or ASSUMED_SPEED)
+        return is_short or load.backlog(time.monotonic()) < FULL_BACKLOG_SECONDS
+
+
+def _nearness(holder: Holder) -> int:
+    kind = holder.place.partition(":")[0]
+    return -NEAREST_FIRST.index(kind) if kind in NEAREST_FIRST else -len(NEAREST_FIRST)

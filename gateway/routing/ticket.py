@@ -1,0 +1,82 @@
+"""A request on its way through the queue, and the place that it is given."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+
+import orjson
+from aiohttp import ClientResponse
+
+from engine.errors import Json
+from engine.settings import SCOPE_HEADER
+from gateway.backends.backend import Backend
+from gateway.calls import Call
+from gateway.conversation import Outline
+from gateway.keys import User
+from gateway.routing.fingerprints import Fingerprint
+from gateway.routing.index import Holder, Matches, Sighting
+from gateway.usage import Usage
+
+
+@dataclass(eq=False)
+class Ticket:
+    user: User
+    model: str
+    call: Call
+    outline: Outline | None
+    fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
+    """By the identity of each build of the model, since each has its own tokens and hashes."""
+    sightings: dict[str, Sighting] = field(default_factory=dict)
+    only_at: Backend | None = None
+    failed_at: set[str] = field(default_factory=set)
+    arrived: float = field(default_factory=time.monotonic)
+    stranded_since: float | None = None
+    placed: "asyncio.Future[Placement]" = field(init=False)
+
+
+@dataclass(eq=False)
+class Placement:
+    ticket: Ticket
+    backend: Backend
+    fingerprint: Fingerprint
+    matches: Matches
+    source: Holder | None
+    """Where the best usable prefix is."""
+    predicted: int
+    """How many tokens that is expected to save."""
+    best_anywhere: int = 0
+    slot: int | None = None
+    fields: Json = field(default_factory=dict)
+    """What the backend must be told on top of the call."""
+    usage: Usage = field(default_factory=Usage)
+    started: float = field(default_factory=time.monotonic)
+    is_preparing: bool = False
+    """Its slot is being saved, restored or primed, so others' prefixes may be about to appear."""
+    is_prefilling: bool = True
+    is_refused: bool = False
+    on_progress: Callable[[], None] = lambda: None
+
+    @property
+    def to_compute(self) -> int:
+        return self.fingerprint.tokens - self.predicted
+
+    def send(
+        self, headers: dict[str, str] | None = None
+    ) -> AbstractAsyncContextManager[ClientResponse]:
+        call, backend = self.ticket.call, self.backend
+        body = call.body | {"model": backend.profile.remote_model} | self.fields
+        headers = {SCOPE_HEADER: self.ticket.user.scope} | (headers or {})
+        return backend.client.open("POST", call.path, orjson.dumps(body), headers=headers)
+
+    def prepared(self) -> None:
+        if self.is_preparing:
+            self.is_preparing = False
+            self.on_progress()
+
+    def prefilled(self) -> None:
+        if self.is_prefilling:
+            self.is_prefilling = False
+            self.backend.load.end_prefill()
+            self.on_progress()

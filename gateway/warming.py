@@ -1,0 +1,111 @@
+"""Preloads a team's system prompts, on every backend, and again whenever one restarts."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from weakref import WeakSet
+
+import orjson
+from aiohttp import web
+
+from engine.errors import Json, RequestError, StartupError
+from engine.settings import PIN_HEADER
+from engine.web import json_response, read_json
+from gateway import calls, config
+from gateway.access import USER
+from gateway.backends import client
+from gateway.backends.backend import Backend
+from gateway.backends.client import BackendError
+from gateway.backends.fleet import Fleet
+from gateway.calls import Call
+from gateway.conversation import check_messages
+from gateway.intake import Intake
+from gateway.keys import Keyring, User
+from gateway.models import Models
+from gateway.routing.dispatcher import Dispatcher
+from gateway.usage import Usage
+
+CHECK_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+def read_prompts(file: Path) -> list[Json]:
+    """A text file is one system prompt. A JSON file is a chat request, or a list of them."""
+    text = config.read_text(file)
+    if not text.strip():
+        raise StartupError(f"{file} is empty.")
+    if file.suffix.lower() != ".json":
+        return [{"messages": [{"role": "system", "content": text}]}]
+    try:
+        parsed = orjson.loads(text)
+        items = parsed if isinstance(parsed, list) else [parsed]
+        bodies = [{"messages": items}] if all("role" in item for item in items) else items
+        for body in bodies:
+            check_messages(body)
+    except (orjson.JSONDecodeError, RequestError, TypeError, AttributeError) as error:
+        raise StartupError(f"{file} does not hold chat requests: {error}") from None
+    return bodies
+
+
+class Warming:
+    def __init__(
+        self, fleet: Fleet, models: Models, intake: Intake, dispatcher: Dispatcher, keyring: Keyring
+    ) -> None:
+        self._fleet = fleet
+        self._models = models
+        self._intake = intake
+        self._dispatcher = dispatcher
+        self._keyring = keyring
+        self._warmed = WeakSet[Backend]()
+
+    async def handle(self, request: web.Request) -> web.Response:
+        """`POST /warm` takes a chat request, and warms it for the caller's own scope."""
+        user, body = request[USER], await read_json(request)
+        _, _, backends = self._intake.prepare(user, Call(calls.CHAT, body))
+        results = []
+        for backend in (backend for backend in backends if backend.is_up):
+            try:
+                usage = await self._warm(user, body, backend)
+            except BackendError as error:
+                raise RequestError(
+                    f"The backend {backend.name} failed: {error}", status=502
+                ) from None
+            results.append(
+                {"backend": backend.name, "tokens": usage.prompt, "cached": usage.cached}
+            )
+        return json_response({"warmed": results})
+
+    async def keep_warm(self, bodies: list[Json]) -> None:
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            await self.warm_new_backends(bodies)
+
+    async def warm_new_backends(self, bodies: list[Json]) -> None:
+        """The configured prompts are for everyone, so each scope gets its own copy."""
+        new = [b for b in self._fleet.backends if b.is_up and b not in self._warmed]
+        self._warmed.update(new)
+        users = {user.scope: user for user in self._keyring.users()}.values()
+        await asyncio.gather(*(self._warm_all(backend, users, bodies) for backend in new))
+
+    async def _warm_all(self, backend: Backend, users: Iterable[User], bodies: list[Json]) -> None:
+        for user, body in itertools.product(users, bodies):
+            try:
+                if backend in self._intake.prepare(user, Call(calls.CHAT, body))[2]:
+                    await self._warm(user, body, backend)
+            except (RequestError, BackendError) as error:
+                log.warning("cannot warm %s: %s", backend.name, error)
+
+    async def _warm(self, user: User, body: Json, backend: Backend) -> Usage:
+        messages = body["messages"]
+        question = [] if messages[-1].get("role") == "user" else [{"role": "user", "content": "."}]
+        limit = {"max_completion_tokens": 1, "max_tokens": 1, "stream": False, "cache_prompt": True}
+        call = Call(calls.CHAT, body | limit | {"messages": [*messages, *question]})
+        ticket = await self._intake.ticket(user, call)
+        ticket.only_at = backend
+        async with self._dispatcher.admit(ticket), self._dispatcher.place(ticket) as placement:
+            async with placement.send({PIN_HEADER: "1"}) as reply:
+                placement.usage.read(await client.read_json(reply))
+            return placement.usage

@@ -1,0 +1,95 @@
+"""Servers with small, quick settings, and the few requests that most tests make."""
+
+import json
+import random
+import string
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+
+from bench import servers
+
+redis = servers.redis
+
+
+http = httpx.Client(timeout=120, trust_env=False)
+
+
+@contextmanager
+def gateway(*flags, **options):
+    """`warmslot serve` with a cache folder of its own. Later flags win over these."""
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        servers.warmslot("--cache-dir", cache, "--threads", 1, *flags, **options) as server,
+    ):
+        yield server
+        assert "Traceback" not in server.output and "ERROR" not in server.output, server.output
+
+
+def llama_server(model, *flags, **options):
+    return servers.llama_server(model, "--threads", 1, "--no-warmup", *flags, **options)
+
+
+def post(server, path, body, key=None, **headers):
+    authorization = {"Authorization": f"Bearer {key}"} if key else {}
+    return http.post(server.url + path, json=body, headers=authorization | headers)
+
+
+@dataclass
+class Answer:
+    body: dict
+    headers: httpx.Headers
+
+    def __post_init__(self):
+        usage = self.body["usage"]
+        self.message = self.body["choices"][0]["message"]
+        self.text = self.message["content"]
+        self.prompt = usage["prompt_tokens"]
+        self.cached = usage["prompt_tokens_details"]["cached_tokens"]
+        self.computed = self.prompt - self.cached
+        self.backend = self.headers["X-Warmslot-Backend"]
+
+
+def chat(server, messages, key=None, **fields):
+    body = {"messages": messages, "max_tokens": 8, "temperature": 0, "ignore_eos": True} | fields
+    response = post(server, "/v1/chat/completions", body, key)
+    assert response.status_code == 200, response.text
+    return Answer(response.json(), response.headers)
+
+
+def stream(server, path, body, key=None):
+    """The chunks of a stream."""
+    response = post(server, path, body | {"stream": True}, key)
+    assert response.status_code == 200, response.text
+    return [
+        json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")
+    ]
+
+
+def text(seed, length):
+    """Letters and spaces, so one token each on the tiny models."""
+    return "".join(random.Random(seed).choices(string.ascii_letters + " " * 10, k=length))
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def records(server):
+    """The gateway's log line for each request."""
+    return [json.loads(line) for line in server.output.splitlines() if line.startswith('{"id"')]
