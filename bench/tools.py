@@ -1,6 +1,7 @@
 """Installs the outside programs that the tests and benchmarks run, under `.tools/`."""
 
 import asyncio
+import os
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,17 @@ async def _install(spec: str, prefix: Path) -> None:
     platform = rattler.VirtualPackage.detect()
     records = await rattler.solve(["conda-forge"], [spec], virtual_packages=platform)
     await rattler.install(records, prefix, show_progress=False)
+
+
+def debian_program(name: str, package: str) -> Path:
+    """The program from PATH, or else from Debian's `package`, which only root can install."""
+    if not shutil.which(name):
+        if os.geteuid() != 0 or not shutil.which("apt-get"):
+            raise RuntimeError(f"{name} is not on PATH. Install the package {package}.")
+        apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+        subprocess.run([*apt, "update"], check=True)
+        subprocess.run([*apt, "install", "--no-install-recommends", package], check=True)
+    return Path(shutil.which(name) or name)
 
 
 def redis_server() -> Path:

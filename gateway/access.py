@@ -17,6 +17,7 @@ from gateway.responder import refusal
 
 USER = web.RequestKey("user", User)
 OPEN_PATHS = {"/", "/health", "/v1/health", "/dashboard"}  # the page asks for a key by itself
+OPEN_FOLDER = "/dashboard/static/"
 # Names that no public DNS can give out, so none can be pointed at us by an outsider.
 PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc", ".home.arpa")
 
@@ -70,7 +71,7 @@ class Access:
                 "Access-Control-Allow-Methods": "GET, POST",
             }
             return web.Response(status=204, headers=allowed)
-        if request.path not in OPEN_PATHS:
+        if request.path not in OPEN_PATHS and not request.path.startswith(OPEN_FOLDER):
             scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
             presented = (
                 bearer if scheme.lower() == "bearer" else "",

@@ -21,6 +21,7 @@ from gateway.dialects.base import Dialect, ModelCard
 from gateway.inspection import Inspection
 from gateway.intake import Intake
 from gateway.keys import Keyring
+from gateway.observe.dashboard import Dashboard
 from gateway.observe.journal import Journal
 from gateway.observe.metrics import Metrics
 from gateway.passthrough import Passthrough
@@ -58,6 +59,7 @@ class Gateway:
         self._metrics = Metrics(self.fleet, self.dispatcher, self.redis)
         self.journal = Journal(self._metrics.observe_gap)
         self.journal.listeners.append(self._metrics.count)
+        self._dashboard = Dashboard(self.journal, self.fleet, self.index, self.dispatcher)
         intake = Intake(settings, self._models)
         self._relay = Relay(intake, self.dispatcher, self.fleet, self.journal)
         self._inspection = Inspection(intake, self._models)
@@ -74,6 +76,7 @@ class Gateway:
             [
                 *dialects.routes(self),
                 *self._inspection.routes(),
+                *self._dashboard.routes(),
                 *Passthrough(self._models, self.dispatcher, self.journal).routes(),
                 web.post("/warm", self._warming.handle),
                 web.get("/metrics", self._serve_metrics),

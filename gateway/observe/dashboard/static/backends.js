@@ -1,0 +1,44 @@
+// A tile for each backend: its slots, and how full its tiers are.
+
+import { el, empty, sized, titled } from "./dom.js";
+import { bytes, compact, count, counted, tierName } from "./format.js";
+
+export function backends(listed) {
+  return listed.length ? listed.map(tile) : empty("No backends yet", "The models are loading.");
+}
+
+function tile({ name, problem, kind, model, team, speed, context, slots, tiers, believed_tokens }) {
+  const about = [model, kind === "llama-server" && kind, team && `reserved for ${team}`];
+  const busy = slots?.filter((slot) => slot.is_busy).length;
+  const load = slots?.length
+    ? `${busy} of ${slots.length} busy${speed ? ` · ${compact(speed)} prompt tokens/s` : ""}`
+    : "";
+  return el(
+    slots ? "article.backend" : "article.backend.down",
+    el(
+      "div.title",
+      el("h3", name),
+      el("span.muted.about", about.filter(Boolean).join(" · ")),
+      el("span.muted", load),
+    ),
+    !slots && el("p.problem", problem ? `Down: ${problem}` : "Being checked after a failure"),
+    slots && el("div.slots", slots.map((slot) => cell(slot, context))),
+    tiers && el("div.tiers", tiers.map(gauge)),
+    believed_tokens > 0 &&
+      el("p.muted", `It picks its own slots, and should hold ${counted(believed_tokens, "token")}.`),
+  );
+}
+
+function cell({ is_busy, tokens }, context) {
+  const fill = tokens > 0 && sized(tokens, context, el("i"));
+  const title = `${is_busy ? "Busy" : "Idle"}: ${count(tokens)} of ${count(context)} tokens`;
+  return titled(title, el(is_busy ? "div.slot.busy" : "div.slot", fill));
+}
+
+function gauge({ tier, bytes: used, budget }) {
+  return el(
+    "div",
+    el("p", tierName(tier), el("span.muted", `${bytes(used)} / ${bytes(budget)}`)),
+    el("div.bar", used > 0 && sized(used, budget, el(`i.${tier}`))),
+  );
+}

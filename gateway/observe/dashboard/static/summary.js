@@ -1,0 +1,24 @@
+// The headline figures of the chosen span.
+
+import { el } from "./dom.js";
+import { compact, duration, percent } from "./format.js";
+import { tokenBar, tokenLegend } from "./tokens.js";
+
+export function summary(totals, queued) {
+  const { cached_tokens: cached, prompt_tokens: prompt } = totals;
+  const figure = (name, value) => el("div", el("dt", name), el("dd", value));
+  return [
+    el("h2", "Hit rate"),
+    el("p.headline", percent(cached, prompt)),
+    el("p.muted", `${compact(cached)} of ${compact(prompt)} prompt tokens reused`),
+    tokenBar(totals, prompt),
+    tokenLegend(totals),
+    el(
+      "dl.figures",
+      figure("Saved", duration(totals.saved_seconds)),
+      figure("Lost", duration(totals.lost_seconds)),
+      figure("Served", compact(totals.requests)),
+      figure("Waiting", compact(queued)),
+    ),
+  ];
+}
