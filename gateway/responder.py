@@ -44,8 +44,7 @@ class Responder:
         self._stream = web.StreamResponse(
             headers=self.headers | content | {"X-Accel-Buffering": "no"}
         )
-        if transport := self._request.transport:
-            transport.set_write_buffer_limits(high=2**30)
+        self._transport().set_write_buffer_limits(high=2**30)
         await self._stream.prepare(self._request)
         self._heartbeat_due = time.monotonic() + HEARTBEAT_SECONDS
         await self._write(self._dialect.start())
@@ -70,13 +69,20 @@ class Responder:
         return self._stream
 
     async def _write(self, data: bytes) -> None:
-        transport = self._request.transport
-        if transport and transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
+        transport = self._transport()
+        if transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
             transport.abort()
             raise ConnectionResetError("the client has stopped reading")
         if data and self._stream is not None:
             self._heartbeat_due = time.monotonic() + HEARTBEAT_SECONDS
             await self._stream.write(data)
+
+    def _transport(self) -> asyncio.Transport:
+        """Writing to a closed one raises aiohttp's ClientError, which would blame the backend."""
+        transport = self._request.transport
+        if transport is None or transport.is_closing():
+            raise ConnectionResetError("the client has gone")
+        return transport
 
 
 def refusal(

@@ -102,4 +102,6 @@ async def _stream(
         await response.write(shape.terminator)
     except RequestError as error:
         await response.write(event(error.body()))
+    except ConnectionError:
+        pass  # the reader left, and a write noticed before the handler was cancelled
     return response
