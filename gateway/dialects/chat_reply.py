@@ -66,7 +66,7 @@ class _Chunk(BackendReply):
     calls: list[_CallDelta] | None = _in_message("tool_calls")
     logprobs: list[Json] | None = _at("choices.0.logprobs.content")
     finish_reason: str | None = _at("choices.0.finish_reason")
-    stop_word: str | None = _at("choices.0.stopping_word", "__verbose.stopping_word")
+    stop_word: str | None = _at("choices.0.stopping_word")
     usage: Usage | None = None
     timings: Timings | None = None
 

@@ -10,8 +10,6 @@ from gateway.dialects import chat_request as chat
 from gateway.dialects.anthropic.content import Message, Text, chat_messages
 
 TOOL_MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
-# How llama-server is asked which stop sequence ended the reply. The engine always says.
-NAME_THE_STOP = {"verbose": True, "response_fields": ["stopping_word"]}
 
 
 class Tool(BaseModel):
@@ -76,14 +74,13 @@ class MessagesRequest(chat.ClientRequest):
             **self._tool_fields(),
             "response_format": output and chat.json_format(output.body),
             "max_tokens": self.max_tokens,
+            "stop": self.stop_sequences or None,
             "reasoning_effort": self.output_config.effort,
             "thinking_budget_tokens": thinking and thinking.budget_tokens,
             "stream": self.stream,
             # The first event has the prompt's token counts, and only the timings come that early.
             "timings_per_token": self.stream or None,
         }
-        if self.stop_sequences:
-            fields |= {"stop": self.stop_sequences} | NAME_THE_STOP
         return chat.backend_body(sent, fields, thinks=thinks)
 
     def _tool_fields(self) -> Json:

@@ -1,4 +1,4 @@
-"""What Ollama's routes share: model names, lines of JSON, and errors."""
+"""What Ollama's routes share: lines of JSON, errors, and requests to load a model."""
 
 import time
 from abc import abstractmethod
@@ -9,16 +9,6 @@ import orjson
 from engine.errors import Json, RequestError
 from gateway.dialects.base import Dialect
 from gateway.dialects.chat_request import ClientRequest
-
-DEFAULT_TAG = ":latest"
-
-
-def tagged(name: str) -> str:
-    return name if ":" in name else name + DEFAULT_TAG
-
-
-def untagged(name: str | None) -> str | None:
-    return name and name.removesuffix(DEFAULT_TAG)
 
 
 def line(data: Any) -> bytes:
@@ -32,8 +22,7 @@ class OllamaDialect(Dialect):
 
     def __init__(self, body: Json) -> None:
         super().__init__(body)
-        self.asked_for = ClientRequest.read(body).model
-        self.model = untagged(self.asked_for)
+        self.model = ClientRequest.read(body).model
         self._started = time.monotonic_ns()
 
     @abstractmethod

@@ -48,12 +48,12 @@ class Embed(OllamaDialect):
         return Call(calls.EMBEDDINGS, present(body))
 
     def loaded(self) -> Json:
-        return {"model": self.asked_for, "embeddings": []}
+        return {"model": self.model, "embeddings": []}
 
     def reply(self, whole: Any) -> Json:
         vectors = Vectors.read(whole)
         return {
-            "model": self.asked_for,
+            "model": self.model,
             "embeddings": [row.embedding for row in sorted(vectors.data, key=lambda r: r.index)],
             "prompt_eval_count": vectors.usage.prompt_tokens,
         } | self.durations()

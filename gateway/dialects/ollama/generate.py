@@ -17,7 +17,7 @@ class Generation(OllamaDialect):
 
     def __init__(self, body: Json) -> None:
         super().__init__(body)
-        self._call = self.request_type.read(body).call(body, self.model)
+        self._call = self.request_type.read(body).call(body)
         self._transcript = Transcript()
 
     @abstractmethod
@@ -59,7 +59,7 @@ class Generation(OllamaDialect):
 
     def _answer(self, text: str = "", logprobs: list[Json] | None = None, **extras: Any) -> Json:
         answer = {
-            "model": self.asked_for or self._transcript.model,
+            "model": self.model or self._transcript.model,
             "created_at": datetime.now(UTC),
             **self.placed(text, {name: value for name, value in extras.items() if value}),
             "done": False,

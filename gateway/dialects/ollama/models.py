@@ -9,7 +9,6 @@ from engine.errors import Json
 from engine.options import Fields
 from engine.web import json_response, read_json
 from gateway.dialects.base import ModelCard, Service
-from gateway.dialects.ollama.base import tagged, untagged
 
 # Clients read this as Ollama's version, and turn features off or refuse to start below theirs.
 API_VERSION = "0.15.0"
@@ -41,7 +40,7 @@ def routes(service: Service) -> list[web.RouteDef]:
         return json_response({"models": [*map(_running, service.models(request))]})
 
     async def show(request: web.Request) -> web.Response:
-        name = untagged(ShowRequest.read(await read_json(request)).model)
+        name = ShowRequest.read(await read_json(request)).model
         return json_response(_shown(service.model(request, name)))
 
     return [
@@ -61,7 +60,7 @@ def _described(model: ModelCard) -> Json:
 
 
 def _listed(model: ModelCard) -> Json:
-    name = tagged(model.name)
+    name = model.name if ":" in model.name else f"{model.name}:latest"
     return {"name": name, "model": name, "digest": model.identity, "size": 0} | _described(model)
 
 

@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasPath, BaseModel, Field, StrictBool, ValidationInfo, field_validator
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    Field,
+    StrictBool,
+    ValidationInfo,
+    field_validator,
+)
 
 from engine.errors import Json
 from engine.options import MAX_LOGPROBS, Count, GenerationOptions
@@ -86,12 +94,14 @@ class Message(BaseModel):
 class ChatRequest(Generation):
     messages: list[Message] = []
     tools: list[Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | None = None
-    """Not Ollama's own, but the only way to insist on a call."""
+    tool_choice: Literal["auto", "none", "required"] | None = Field(
+        None, validation_alias=AliasChoices("tool_choice", AliasPath("options", "tool_choice"))
+    )
+    """Not Ollama's own. Its SDKs can send a field that they do not know only among the options."""
 
-    def call(self, sent: Json, model: str | None) -> Call:
+    def call(self, sent: Json) -> Call:
         tools = [chat.function_tool(t.name, t.description, t.parameters) for t in self.tools]
-        fields = {"model": model, "messages": [*_chat_messages(self.messages)]}
+        fields = {"model": self.model, "messages": [*_chat_messages(self.messages)]}
         return self._chat_call(sent, fields | chat.tool_fields(tools, self.tool_choice, None, True))
 
 
@@ -120,8 +130,8 @@ class GenerateRequest(Generation):
             raise ValueError("images need the chat template")
         return raw
 
-    def call(self, sent: Json, model: str | None) -> Call:
-        fields: Json = {"model": model}
+    def call(self, sent: Json) -> Call:
+        fields: Json = {"model": self.model}
         if not (self.raw or self.suffix):
             system = [{"role": "system", "content": self.system}] if self.system else []
             user = chat.message("user", _parts(self.prompt, self.images))

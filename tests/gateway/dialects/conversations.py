@@ -86,7 +86,7 @@ RESPONSES = {
     "max_output_tokens": 9,
 }
 OLLAMA = {
-    "model": "tiny:latest",
+    "model": "tiny",
     "messages": [
         {"role": "system", "content": SYSTEM},
         {"role": "user", "content": QUESTION},

@@ -174,10 +174,6 @@ def test_a_stream_begins_once_however_long_it_waits():
     [
         (whole({"content": "a"}), ("end_turn", None)),
         (whole({"content": "a"}, stopping_word="END"), ("stop_sequence", "END")),
-        (
-            whole({"content": "a"}) | {"__verbose": {"stopping_word": "END"}},
-            ("stop_sequence", "END"),
-        ),
         (whole(called(0, '{"ci', "weather"), finish="length"), ("max_tokens", None)),
     ],
 )

@@ -167,7 +167,7 @@ def test_a_heartbeat_says_nothing_and_an_error_is_a_line():
 
 def test_embeddings_come_in_the_order_of_their_texts():
     rows = [{"index": 1, "embedding": [0.0, 1.0]}, {"index": 0, "embedding": [1.0, 0.0]}]
-    dialect = Embed({"model": "e:latest", "input": ["a", "b"], "dimensions": 2})
+    dialect = Embed({"model": "e", "input": ["a", "b"], "dimensions": 2})
     assert dialect.call().body == {
         "model": "e",
         "input": ["a", "b"],
@@ -192,7 +192,7 @@ def test_embeddings_come_in_the_order_of_their_texts():
 async def test_a_request_with_no_input_is_answered_without_a_backend(
     client, route, fields, expected
 ):
-    response = await client.post(f"/api/{route}", json={"model": "tiny:latest"} | fields)
+    response = await client.post(f"/api/{route}", json={"model": "tiny"} | fields)
     assert expected.items() <= (await response.json()).items()
 
 
@@ -208,7 +208,7 @@ async def test_every_listed_name_has_a_tag(client, route, kind):
     assert [model.model for model in listing.models] == ["tiny:latest", "big:q4"]
 
 
-@pytest.mark.parametrize("body", [{"model": "tiny:latest"}, {"name": "big:q4"}])
+@pytest.mark.parametrize("body", [{"model": "tiny"}, {"name": "big:q4"}])
 async def test_show_gives_the_capabilities_and_the_context_length(client, body):
     shown = ollama.ShowResponse(**await (await client.post("/api/show", json=body)).json())
     assert (shown.capabilities, shown.template) == (["completion", "tools"], "{{ x }}")
