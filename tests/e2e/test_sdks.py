@@ -189,3 +189,18 @@ def test_ollama_finds_loads_and_prompts_a_model(gateway, users, opening):
     body = {"prompt": prompt, "options": options, "raw": True, "stream": False}
     again = servers.post(gateway, "/api/generate", body, KEY).json()
     assert again["prompt_eval_cached_count"] == len(prompt)
+
+
+def test_ollamas_embeddings_equal_openais(models):
+    with (
+        servers.llama_server(
+            models["full"], "--embeddings", "--pooling", "mean", "-c", 256
+        ) as upstream,
+        servers.gateway("--upstream", upstream.url) as gateway,
+        sdks.Ollama(gateway.url, KEY).client as client,
+    ):
+        rows = servers.post(gateway, "/v1/embeddings", {"input": ["one", "two"]}).json()["data"]
+        older = client.embeddings("full", "one").embedding
+        first, second = client.embed("full", ["one", "two"]).embeddings
+        for vector, row in [(first, 0), (second, 1), (older, 0)]:
+            assert vector == pytest.approx(rows[row]["embedding"], abs=1e-3)
