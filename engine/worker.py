@@ -14,9 +14,10 @@ from engine.cache.pool import Pool
 from engine.cache.prefixes import PrefixCache
 from engine.cache.ram import RamTier
 from engine.cache.tiers import Tiers
+from engine.decoding.batching import Tuning
 from engine.decoding.deterministic import DeterministicLane
 from engine.decoding.job import Job
-from engine.decoding.lane import Lane, Totals, Tuning
+from engine.decoding.lane import Lane, Totals
 from engine.decoding.loop import DecodeLoop
 from engine.errors import Json
 from engine.identity import identity

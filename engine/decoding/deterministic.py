@@ -5,30 +5,32 @@ gets a fresh context to itself, computes its prompt in whole blocks, and reuses 
 were computed the same way, which have a root hash of their own.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from engine.cache.blocks import BLOCK_TOKENS
 from engine.cache.pool import Pool, Slot
 from engine.cache.prefixes import PrefixCache
 from engine.cache.tiers import Tiers
-from engine.decoding.admission import Admission
+from engine.decoding.batching import Batch, Tuning
 from engine.decoding.job import Job
-from engine.decoding.lane import Batch, Lane, Totals, Tuning
+from engine.decoding.lane import Lane, Totals
 from engine.llama.context import Context
 
 
 class DeterministicLane(Lane):
+    granule = BLOCK_TOKENS
+
     def __init__(
         self, context: Context, tiers: Tiers, tuning: Tuning, totals: Totals, *, is_stateful: bool
     ) -> None:
         pool = Pool(context, slots=1, capacity=tuning.context)
         cache = _BlocksOnly(context, pool, tiers, lambda _: None, is_stateful=is_stateful)
         super().__init__(context, cache, replace(tuning, can_rewind=False), totals)
-        self.jobs = Admission(cache, granule=BLOCK_TOKENS)
 
-    def _prefills(self, taken: int = 0) -> Batch:
-        jobs = (job for job in self.jobs.running if not job.restoring and not job.is_decoding)
-        return [(job, job.run(min(job.pending, BLOCK_TOKENS))) for job in jobs]
+    def _batches(self) -> Iterator[Batch]:
+        jobs = (job for job in self.jobs.running if not job.restoring)
+        yield [(job, job.run(min(job.pending, BLOCK_TOKENS))) for job in jobs]
 
     def _after_run(self, job: Job, tokens: int) -> None:
         if tokens < BLOCK_TOKENS:

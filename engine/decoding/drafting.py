@@ -23,54 +23,65 @@ class Guess(NamedTuple):
 
     position: int
     matched: int
+    is_opening: bool = False
+
+
+class Candidate(NamedTuple):
+    guess: Guess | None
+    context: int
+    most: int
 
 
 class Drafter:
     def __init__(self) -> None:
-        # How often a match of each length foretold the next token. Longer ones do so more often.
-        lengths = np.arange(LONGEST_MATCH + 1)
-        self._tries = np.full(LONGEST_MATCH + 1, 4.0)
+        # How often a match of each length foretold the next token, within a reply and at its
+        # opening. Longer ones do so more often.
+        lengths = np.tile(np.arange(LONGEST_MATCH + 1), (2, 1))
+        self._tries = np.full(lengths.shape, 4.0)
         self._hits = self._tries * lengths / (lengths + 3)
+
+    def open(self, prompt: Tokens) -> Guess | None:
+        guess = _longest_match(prompt)
+        return guess and guess._replace(is_opening=True)
 
     def follow(self, guess: Guess | None, tokens: Tokens) -> Guess | None:
         """Score `guess` against the newest token, drafted or not, and make the next guess."""
         if guess:
             is_right = tokens[guess.position] == tokens[-1]
-            self._tries[guess.matched] = MEMORY * self._tries[guess.matched] + 1
-            self._hits[guess.matched] = MEMORY * self._hits[guess.matched] + is_right
+            cell = (int(guess.is_opening), guess.matched)
+            self._tries[cell] = MEMORY * self._tries[cell] + 1
+            self._hits[cell] = MEMORY * self._hits[cell] + is_right
             if is_right and guess.matched == LONGEST_MATCH:
                 return Guess(guess.position + 1, LONGEST_MATCH)
         return _longest_match(tokens)
 
-    def lengths(
-        self, guesses: Sequence[tuple[Guess | None, int, int]], room: int, cost: DecodeCost
-    ) -> list[int]:
-        """The draft lengths that should give the most tokens a second.
-
-        Each sequence comes as its guess, its length, and the most that it may draft.
-        """
+    def chances(self, candidate: Candidate, least: float = LEAST_CHANCE) -> list[float]:
+        """For each token of the draft, the chance that it and all before it are right."""
+        guess, chances, chance = candidate.guess, [], 1.0
+        if guess is None:
+            return []
         rates = (self._hits / self._tries).tolist()
-        options: list[tuple[float, int]] = []
-        for sequence, (guess, _, most) in enumerate(guesses):
-            chance = 1.0
-            for step in range(min(most, LONGEST_DRAFT) if guess else 0):
-                assert guess
-                chance *= rates[min(guess.matched + step, LONGEST_MATCH)]
-                if chance < LEAST_CHANCE:
-                    break
-                options.append((chance, sequence))
-        options.sort(key=lambda option: -option[0])
+        for step in range(min(candidate.most, LONGEST_DRAFT)):
+            chance *= rates[guess.is_opening and not step][min(guess.matched + step, LONGEST_MATCH)]
+            if chance < least:
+                break
+            chances.append(chance)
+        return chances
 
-        size, attended = len(guesses), sum(length for _, length, _ in guesses)
+    def lengths(self, candidates: Sequence[Candidate], room: int, cost: DecodeCost) -> list[int]:
+        """The draft lengths that should give a decode step the most tokens a second."""
+        options = [(c, n) for n, one in enumerate(candidates) for c in self.chances(one)]
+        options.sort(key=lambda option: -option[0])
+        size, attended = len(candidates), sum(candidate.context for candidate in candidates)
         expected = float(size)
         best_rate, best_count = expected / cost.predict(size, attended), 0
-        for count, (chance, sequence) in enumerate(options[:room], 1):
+        for count, (chance, sequence) in enumerate(options[: max(0, room)], 1):
             expected += chance
-            attended += guesses[sequence][1]
+            attended += candidates[sequence].context
             rate = expected / cost.predict(size + count, attended)
             if rate > best_rate:
                 best_rate, best_count = rate, count
-        lengths = [0] * len(guesses)
+        lengths = [0] * len(candidates)
         for _, sequence in options[:best_count]:
             lengths[sequence] += 1
         return lengths

@@ -1,6 +1,7 @@
 """The jobs of one llama.cpp context, advanced together one step at a time."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,32 +10,13 @@ from engine.cache.blocks import BLOCK_TOKENS
 from engine.cache.prefixes import PrefixCache, RestoreError
 from engine.decoding import scheduler
 from engine.decoding.admission import Admission
-from engine.decoding.drafting import Drafter, draft
+from engine.decoding.batching import Batch, Batcher, Tuning, size
 from engine.decoding.job import Finished, Job, Progress
-from engine.decoding.timing import DecodeCost, PrefillSpeed
 from engine.errors import RequestError
 from engine.llama.context import Context, LlamaError, Run
 from engine.tokens import Logits, as_tokens
 
 RESTORE_SECONDS_PER_STEP = 0.05
-# How long a step may take while nobody is reading. New requests and disconnects wait that long.
-UNWATCHED_STEP_SECONDS = 1.0
-
-Batch = list[tuple[Job, Run]]
-
-
-@dataclass(frozen=True)
-class Tuning:
-    context: int
-    batch: int
-    on_gpu: bool
-    can_rewind: bool  # needed to take back rejected drafts and padding
-    drafts: bool
-
-    @property
-    def watched_step_seconds(self) -> float:
-        """How long prefill may hold up someone who is reading a stream."""
-        return 0.05 if self.on_gpu else 0.25
 
 
 @dataclass
@@ -47,17 +29,17 @@ class Totals:
 
 
 class Lane:
+    granule = 1
+
     def __init__(
         self, context: Context, cache: PrefixCache, tuning: Tuning, totals: Totals
     ) -> None:
-        self.jobs = Admission(cache)
-        self.speed = PrefillSpeed()
+        self.jobs = Admission(cache, self.granule)
         self.context = context
         self.cache = cache
         self._tuning = tuning
         self._totals = totals
-        self._drafter = Drafter() if tuning.drafts and tuning.can_rewind else None
-        self._decode_cost = DecodeCost()
+        self._batcher = Batcher(self.jobs, cache.pool, tuning)
 
     @property
     def is_busy(self) -> bool:
@@ -67,12 +49,12 @@ class Lane:
         """Give each reply a token, and the most urgent prompt a chunk."""
         self.jobs.admit()
         self._restore()
-        if self._tuning.on_gpu:
-            decodes = self._decodes()
-            self._compute(decodes + self._prefills(taken=_size(decodes)))
-        else:
-            self._compute(self._decodes())
-            self._compute(self._prefills())
+        for batch in self._batches():
+            if batch and self.jobs.make_room(size(batch)):
+                self._compute(batch)
+
+    def _batches(self) -> Iterator[Batch]:
+        return self._batcher.batches()
 
     def _restore(self) -> None:
         deadline = time.perf_counter() + RESTORE_SECONDS_PER_STEP
@@ -89,67 +71,26 @@ class Lane:
             if job in self.jobs.running and not (job.pending or job.restoring):
                 self._finish(job)
 
-    def _decodes(self) -> Batch:
-        jobs = [job for job in self.jobs.running if job.is_decoding]
-        lengths = [0] * len(jobs)
-        if jobs and self._drafter:
-            guesses = [(job.guess, len(job.tokens), self._longest_draft(job)) for job in jobs]
-            room = min(self._tuning.batch // 2, self.jobs.spare_cells()) - len(jobs)
-            lengths = self._drafter.lengths(guesses, max(0, room), self._decode_cost)
-        batch = []
-        for job, length in zip(jobs, lengths, strict=True):
-            tokens = job.tokens[-1:]
-            if job.guess and length:
-                tokens = np.concatenate([tokens, draft(job.guess, job.tokens, length)])
-            batch.append((job, Run(job.slot.id, job.position, tokens, len(tokens))))
-        return batch
-
-    def _longest_draft(self, job: Job) -> int:
-        return min(job.tokens_left, self._tuning.context - len(job.tokens)) - 1
-
-    def _prefills(self, taken: int = 0) -> Batch:
-        running, tuning = self.jobs.running, self._tuning
-        jobs = [job for job in running if not job.restoring and not job.is_decoding]
-        if not jobs:
-            return []
-        seconds = UNWATCHED_STEP_SECONDS
-        if any(job.has_reader and job.is_decoding for job in running):
-            seconds = tuning.watched_step_seconds
-        if jobs[0].is_background:
-            seconds = tuning.watched_step_seconds / 4
-        room = tuning.batch - taken
-        budget = scheduler.budget(self.speed.tokens_per_second, seconds, room)
-        demands = [scheduler.Demand(self.jobs.urgency(job), job.until_checkpoint) for job in jobs]
-        shares = scheduler.share_out(demands, budget, room, mixes=tuning.on_gpu)
-        return [(job, job.run(share)) for job, share in zip(jobs, shares, strict=True) if share]
-
     def _compute(self, batch: Batch) -> None:
-        if not batch or not self.jobs.make_room(_size(batch)):
-            return
-        prompt_tokens = sum(len(run.tokens) for job, run in batch if not job.is_decoding)
         started = time.perf_counter()
         try:
-            rows = iter(self._decode([run for _, run in batch], prompt_tokens))
+            rows = iter(self._decode(batch))
         except LlamaError as error:
             for job, _ in batch:
                 self.cache.pool.clear(job.slot)
                 self._fail(job, RequestError(f"Inference failed: {error}", status=500))
             return
-        seconds = time.perf_counter() - started
-        if prompt_tokens >= scheduler.TILE:
-            self.speed.observe(_size(batch), seconds)
-        elif not prompt_tokens:
-            attended = sum(len(run.tokens) * run.start for _, run in batch)
-            self._decode_cost.observe(_size(batch), attended, seconds)
+        self._batcher.observe(batch, time.perf_counter() - started)
         for job, run in batch:
             try:
                 self._advance(job, run, [next(rows) for _ in range(run.outputs)])
             except RequestError as error:
                 self._fail(job, error)
 
-    def _decode(self, runs: list[Run], prompt_tokens: int) -> list[Logits]:
-        pads = self._tuning.can_rewind and not self._tuning.on_gpu
-        if not (pads and (padding := scheduler.padding(prompt_tokens))):
+    def _decode(self, batch: Batch) -> list[Logits]:
+        runs = [run for _, run in batch]
+        pads = self._tuning.can_rewind and not self._tuning.on_gpu and len(batch) == 1
+        if not (pads and (padding := scheduler.padding(size(batch)))):
             return self.context.decode(runs)
         last = runs[-1]
         filler = Run(
@@ -162,7 +103,7 @@ class Lane:
     def _advance(self, job: Job, run: Run, rows: list[Logits]) -> None:
         drafted = max(0, run.outputs - 1)
         if not (job.usage.generated and job.is_decoding):
-            self._count_prefill(job, len(run.tokens))
+            self._count_prefill(job, len(run.tokens) - drafted)
         self.cache.pool.extend(job.slot, run.tokens)
         self._after_run(job, len(run.tokens))
         if rows:
@@ -197,8 +138,8 @@ class Lane:
                 job.tokens = np.concatenate([job.tokens, as_tokens([piece.token])])
                 job.usage.generated += 1
                 job.report(job, piece)
-                if self._drafter:
-                    job.guess = self._drafter.follow(job.guess, job.tokens)
+                if drafter := self._batcher.drafter:
+                    job.guess = drafter.follow(job.guess, job.tokens)
                 if piece.token != expected or job.reply.ending:
                     break
         finally:
@@ -243,7 +184,3 @@ class Lane:
     def _fail(self, job: Job, error: RequestError) -> None:
         self.jobs.release(job)
         job.report(job, error)
-
-
-def _size(batch: Batch) -> int:
-    return sum(len(run.tokens) for _, run in batch)

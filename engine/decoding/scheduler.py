@@ -1,16 +1,10 @@
 """Which prompt tokens to compute next. Pure decisions over plain numbers."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 TILE = 64  # llama.cpp's fast attention path on CPU takes tokens in tiles of this many
 WORTH_PADDING = 46  # from here on, a whole tile is quicker than the tokens alone
 PATIENCE = 4
-
-
-class Demand(NamedTuple):
-    due: int
-    tokens: int
 
 
 def due(prefilled_so_far: int, tokens: int) -> int:
@@ -23,23 +17,19 @@ def budget(tokens_per_second: float, seconds: float, batch: int) -> int:
     return min(batch, max(TILE, int(tokens_per_second * seconds) // TILE * TILE))
 
 
-def share_out(demands: Sequence[Demand], tokens: int, batch: int, *, mixes: bool) -> list[int]:
-    """How many tokens each demand gets of about `tokens`, and never more than `batch` in all.
-
-    Unless it `mixes`, a batch takes a second prompt only to fill its first tile: on a CPU, every
-    token of a tile pays for the cells of every sequence in the batch.
-    """
-    shares = [0] * len(demands)
-    total = 0
-    for index in sorted(range(len(demands)), key=lambda i: demands[i].due):
-        wanted, room = demands[index].tokens, tokens - total
-        if total and not mixes and (total >= TILE or wanted >= TILE):
-            break
-        if room <= 0:
-            break
-        shares[index] = min(_chunk(wanted, room), batch - total)
-        total += shares[index]
+def share_out(demands: Sequence[int], tokens: int, batch: int) -> list[int]:
+    """How many of about `tokens` each demand gets, in turn, and never more than `batch` in all."""
+    shares: list[int] = []
+    for wanted in demands:
+        total = sum(shares)
+        is_first_or_fits = not total or wanted <= tokens - total or tokens - total >= 2 * TILE
+        shares.append(min(_chunk(wanted, tokens - total), batch - total) if is_first_or_fits else 0)
     return shares
+
+
+def goes_well_with(position: int, shared: int) -> bool:
+    """On a CPU every token of a tile pays for the cells of every sequence in the batch."""
+    return position - shared <= max(2 * TILE, shared // 8)
 
 
 def padding(tokens: int) -> int:

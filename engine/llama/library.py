@@ -8,6 +8,8 @@ from functools import cache
 import llama_cpp as llama
 from llama_cpp._ggml import libggml as ggml
 
+from engine.llama.alignment import align_scratch_buffers
+
 LOG_LEVEL_ERROR = 4
 DEVICE_TYPE_GPU = 1
 
@@ -27,6 +29,7 @@ _log_callback = llama.llama_log_callback(_keep_errors)
 def start() -> None:
     llama.llama_log_set(_log_callback, ctypes.c_void_p())
     llama.llama_backend_init()
+    align_scratch_buffers()
 
 
 def take_error() -> str:

@@ -4,10 +4,11 @@ import asyncio
 import hmac
 import os
 import sys
-import threading
 import traceback
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -48,22 +49,28 @@ async def _routes(loaded: workers.Loaded) -> AsyncIterator[list[web.RouteDef]]:
         return
     feed = Feed()
     feeding = asyncio.create_task(feed.run())
-    worker = workers.Worker(loaded, feed.publish)
+    # One thread computes, from the first probe on. A second would get OpenMP threads of its own,
+    # and with more of those than cores they sleep at every barrier, which costs a third.
+    in_decode_thread = partial(
+        asyncio.get_running_loop().run_in_executor, ThreadPoolExecutor(1, "decode")
+    )
+    worker = await in_decode_thread(workers.Worker, loaded, feed.publish)
     submitter = Submitter(worker)
-    decoding = threading.Thread(target=_or_die, args=[worker.loop.run], name="decode", daemon=True)
-    decoding.start()
+    decoding = in_decode_thread(_or_die, worker.loop.run)
 
     async def events(request: web.Request) -> web.StreamResponse:
         return await feed.serve(request, worker.tiers.disk)
 
-    yield [
-        *Generation(worker, submitter).routes(),
-        *Inspection(worker, submitter).routes(),
-        web.get("/cache/events", events),
-    ]
-    worker.loop.stop()
-    await asyncio.to_thread(decoding.join)
-    feeding.cancel()
+    try:
+        yield [
+            *Generation(worker, submitter).routes(),
+            *Inspection(worker, submitter).routes(),
+            web.get("/cache/events", events),
+        ]
+    finally:
+        worker.loop.stop()
+        await decoding
+        feeding.cancel()
 
 
 def _or_die(run: Callable[[], None]) -> None:
