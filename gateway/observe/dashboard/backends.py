@@ -47,19 +47,13 @@ class BackendMap:
         unnamed = (flight for flight in flights if flight.slot is None)
         busy |= dict(zip([n for n in numbers if n not in busy], unnamed, strict=False))
 
-        def tokens_in(place: str) -> int:
-            return len(places.get(place, ())) * BLOCK_TOKENS
+        def slot(number: int) -> Json:
+            if flight := busy.get(number):
+                return {"is_busy": True, "tokens": flight.fingerprint.tokens}
+            blocks = places.get(f"slot:{number}", ())
+            return {"is_busy": False, "tokens": len(blocks) * BLOCK_TOKENS}
 
-        return {
-            "slots": [
-                {
-                    "is_busy": n in busy,
-                    "tokens": busy[n].fingerprint.tokens if n in busy else tokens_in(f"slot:{n}"),
-                }
-                for n in numbers
-            ],
-            "believed_tokens": tokens_in("server"),
-        }
+        return {"slots": [*map(slot, numbers)]}
 
 
 async def _worker(backend: Backend) -> Json:

@@ -1,13 +1,13 @@
 // A tile for each backend: its slots, and how full its tiers are.
 
 import { el, empty, sized, titled } from "./dom.js";
-import { bytes, compact, count, counted, tierName } from "./format.js";
+import { bytes, compact, count, tierName } from "./format.js";
 
 export function backends(listed) {
   return listed.length ? listed.map(tile) : empty("No backends yet", "The models are loading.");
 }
 
-function tile({ name, problem, kind, model, team, speed, context, slots, tiers, believed_tokens }) {
+function tile({ name, problem, kind, model, team, speed, context, slots, tiers }) {
   const about = [model, kind === "llama-server" && kind, team && `reserved for ${team}`];
   const busy = slots?.filter((slot) => slot.is_busy).length;
   const load = slots?.length
@@ -24,8 +24,7 @@ function tile({ name, problem, kind, model, team, speed, context, slots, tiers, 
     !slots && el("p.problem", problem ? `Down: ${problem}` : "Being checked after a failure"),
     slots && el("div.slots", slots.map((slot) => cell(slot, context))),
     tiers && el("div.tiers", tiers.map(gauge)),
-    believed_tokens > 0 &&
-      el("p.muted", `It picks its own slots, and should hold ${counted(believed_tokens, "token")}.`),
+    slots && kind !== "worker" && el("p.muted", "Estimated from what this gateway sent there."),
   );
 }
 
