@@ -55,7 +55,7 @@ class Access:
 
     async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         origin = request.headers.get("Origin")
-        if origin and (self._keyring.is_locked or self._allows(origin, request.host)):
+        if origin and (self._keyring.is_locked or origin.lower() in self._origins):
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = "*"
             response.headers["Vary"] = "Origin"

@@ -72,7 +72,7 @@ async def _relay(request: web.Request, placement: Placement) -> web.StreamRespon
             await response.prepare(request)
             async for data in reply.content.iter_any():
                 await response.write(data)
-    except BackendError as error:
+    except BackendError as error:  # which a write to a client that has left also becomes
         if not response.prepared:
             raise RequestError(f"The backend {backend.name} failed: {error}", status=502) from None
         if request.transport:

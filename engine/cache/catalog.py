@@ -141,6 +141,7 @@ class Catalog:
         return list(dict.fromkeys(victims))
 
     def shrink(self, budget: int) -> list[BlockHash]:
+        self._sql("UPDATE totals SET bytes = (SELECT total(size) FROM entries)")
         victims = self._victims(self.used_bytes - budget, below=(math.inf, 0)) or []
         self.remove(victims)
         return victims

@@ -120,8 +120,7 @@ class DiskTier:
                     database.execute("PRAGMA auto_vacuum = FULL")
                 database.execute("BEGIN IMMEDIATE" if mode == "write" else "BEGIN")
                 return action(Catalog(database))
-        # SQLite checks its structure but not its values, so damage may surface as a wrong type.
-        except (OSError, sqlite3.Error, TypeError, ValueError) as error:
+        except Exception as error:  # SQLite does not check values, so damage can raise anything
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if not isinstance(error, OSError) and code not in PASSING_FAULTS:
                 with suppress(OSError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import dropwhile
 from typing import NamedTuple, TypeVar
 
 from engine.cache.blocks import BLOCK_TOKENS, BlockHash, chain
@@ -102,7 +103,13 @@ class Tiers:
         """Store the entries that are missing, and yield after each."""
         self.touch(wanted, conversation_tokens)
         on_disk = self.disk and self.disk.query(lambda c: {e.key for e in wanted if c.covers(e)})
-        on_disk = (on_disk or set()) - self._damaged
+        on_disk = on_disk or set()
+        # A restore stops at the first damaged block, so those after it are unchecked.
+        for suspect in dropwhile(lambda entry: entry.key not in self._damaged, wanted):
+            on_disk.discard(suspect.key)
+            if self.disk:
+                self._writer.submit(self.disk.discard, suspect)
+            self._damaged.discard(suspect.key)
         ram_has_room = self.ram.budget > 0
         for entry in wanted:
             for_ram = ram_has_room and not self.ram.catalog.covers(entry)
@@ -120,7 +127,6 @@ class Tiers:
             for key in displaced:
                 if write := self._unwritten.get(key):
                     write.result()
-            self._damaged.discard(entry.key)
             yield
 
     def close(self) -> None:

@@ -106,12 +106,12 @@ class Lane:
             self._count_prefill(job, len(run.tokens) - drafted)
         self.cache.pool.extend(job.slot, run.tokens)
         self._after_run(job, len(run.tokens))
+        if not job.usage.generated:
+            job.clock()
+            job.report(job, Progress(job.position - drafted))
         if rows:
             self._generate(job, rows, run.tokens[len(run.tokens) - drafted :].tolist())
-        elif job.pending:
-            job.clock()
-            job.report(job, Progress(job.position))
-        else:
+        elif not job.pending:
             self._finish(job)
 
     def _count_prefill(self, job: Job, tokens: int) -> None:

@@ -69,7 +69,7 @@ class Sampler:
             raise RequestError("No token is allowed by the grammar, logit_bias and ignore_eos.")
         token = self._chain.choose(logits) if self._chain else best
         # Extreme settings can overflow a sampler into choosing a token that was ruled out.
-        return token if np.isfinite(logits[token]) else best
+        return token if token >= 0 and np.isfinite(logits[token]) else best
 
     def _obey(self, grammar: Gbnf, token: int, logits: Logits) -> int:
         started = time.perf_counter()

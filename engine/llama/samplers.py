@@ -30,13 +30,14 @@ class _NativeSampler:
         llama.llama_sampler_accept(self._handle, token)
 
     def _apply(self, ids: Tokens, logits: Logits) -> tuple[NDArray[np.void], int]:
-        """Returns the candidates as the sampler left them, and the index of the one it chose."""
+        """Returns the candidates as the sampler left them, and the token that it chose, or -1."""
         candidates = np.zeros(len(ids), CANDIDATE)
         candidates["id"], candidates["logit"] = ids, logits
         data = candidates.ctypes.data_as(llama.llama_token_data_p)
         array = llama.llama_token_data_array(data=data, size=len(ids), selected=-1, sorted=False)
         llama.llama_sampler_apply(self._handle, ctypes.pointer(array))
-        return candidates, array.selected
+        # Not an index into `candidates`: a sampler may move the start of the array.
+        return candidates, array.data[array.selected].id if array.selected >= 0 else -1
 
 
 class SamplerChain(_NativeSampler):
@@ -49,8 +50,7 @@ class SamplerChain(_NativeSampler):
         self._ids = vocabulary.ids
 
     def choose(self, logits: Logits) -> int:
-        candidates, chosen = self._apply(self._ids, logits)
-        return int(candidates["id"][chosen])
+        return self._apply(self._ids, logits)[1]
 
 
 class Gbnf(_NativeSampler):

@@ -1,8 +1,11 @@
 """Servers with small, quick settings, and the few requests that most tests make."""
 
+import asyncio
 import json
 import random
 import string
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import contextmanager
@@ -10,12 +13,13 @@ from dataclasses import dataclass
 
 import httpx
 
+from bench import replay as replaying
 from bench import servers
 
 redis = servers.redis
 
 
-http = httpx.Client(timeout=120, trust_env=False)
+http = httpx.Client(timeout=120, trust_env=False, limits=httpx.Limits(max_connections=None))
 
 
 @contextmanager
@@ -93,3 +97,30 @@ def eventually(condition, seconds=20):
 def records(server):
     """The gateway's log line for each request."""
     return [json.loads(line) for line in server.output.splitlines() if line.startswith('{"id"')]
+
+
+def replay(workload, *through, scale=0.2, seed=1):
+    """The tiny models take a token a letter, so a fifth of the text has the usual token count."""
+    urls = [server.url for server in through]
+    return asyncio.run(replaying.replay(replaying.WORKLOADS[workload], urls, seed, scale))
+
+
+def run(*arguments, **options):
+    """The `warmslot` command, to its end."""
+    command = [sys.executable, "-m", "gateway", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+@contextmanager
+def talking(server, key=None, **fields):
+    """A reply that streams on until the block ends, and then is hung up on."""
+    endless = {"max_tokens": 30_000, "ignore_eos": True, "temperature": 1, "stream": True}
+    body = {"messages": [user("Talk")]} | endless | fields
+    headers = {"Authorization": f"Bearer {key or 'none'}"}
+    with http.stream(
+        "POST", server.url + "/v1/chat/completions", json=body, headers=headers
+    ) as reply:
+        assert reply.status_code == 200, reply.read()
+        lines = reply.iter_lines()
+        next(lines)
+        yield reply, lines

@@ -1,0 +1,185 @@
+"""One contract for the index and the ledger, in the process and in each kind of Redis."""
+
+import asyncio
+import signal
+from contextlib import ExitStack, asynccontextmanager
+
+import pytest
+from redis import Redis
+
+from bench import servers, tools
+from engine.cache.blocks import chain, root_hash
+from engine.cache.events import CacheEvent
+from engine.tokens import as_tokens
+from gateway.routing.index import Holder, Index
+from gateway.routing.ledger import Ledger
+from gateway.routing.redis_link import RedisLink
+from gateway.routing.shared import RedisIndex, RedisLedger
+from tests.support.certificates import self_signed
+from tests.support.servers import eventually
+
+BLOCKS = chain(root_hash("model", ""), as_tokens(range(64 * 3000)))
+OTHER_SCOPE = chain(root_hash("model", "other"), as_tokens(range(64 * 10)))
+
+
+def start_redis(kind, stack, folder):
+    """The URL of a running Redis of that kind."""
+    if kind == "tls":
+        key, certificate = self_signed(folder)
+        port = servers.free_port()
+        files = ("--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no")
+        stack.enter_context(servers.redis("--tls-port", port, *files))
+        return f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}"
+    if kind == "cluster":
+        bus = ("--cluster-port", servers.free_port(), "--cluster-announce-ip", "127.0.0.1")
+        node = stack.enter_context(servers.redis("--cluster-enabled", "yes", "--dir", folder, *bus))
+        admin = Redis(port=node.port)
+        admin.execute_command("CLUSTER ADDSLOTSRANGE 0 16383")
+        eventually(
+            lambda: "ok" in str(admin.execute_command("CLUSTER INFO")).split("cluster_slots")[0]
+        )
+        return f"redis+cluster://127.0.0.1:{node.port}"
+    master = stack.enter_context(servers.redis("--requirepass", "p@ss"))
+    if kind == "plain":
+        return f":p%40ss@127.0.0.1:{master.port}/2"
+    port = servers.free_port()
+    (file := folder / "sentinel.conf").write_text(
+        f"port {port}\nbind 127.0.0.1\nsentinel monitor map 127.0.0.1 {master.port} 1\n"
+        "sentinel auth-pass map p@ss\n"
+    )
+    stack.enter_context(
+        servers.Server([tools.redis_server(), file, "--sentinel"], port, servers.is_listening)
+    )
+    return f"redis+sentinel://:p%40ss@127.0.0.1:{servers.free_port()},127.0.0.1:{port}/map"
+
+
+@asynccontextmanager
+async def replica(url):
+    link = RedisLink(url)
+    await link.start()
+    try:
+        yield link, RedisIndex(link), RedisLedger(link)
+    finally:
+        await link.close()
+
+
+@pytest.fixture(scope="module", params=["process", "plain", "tls", "sentinel", "cluster"])
+def url(request, tmp_path_factory):
+    with ExitStack() as stack:
+        folder = tmp_path_factory.mktemp("redis")
+        yield request.param != "process" and start_redis(request.param, stack, folder)
+
+
+@pytest.fixture
+async def sides(url):
+    """An index and a ledger to write to, and the pair that must see it."""
+    if not url:
+        yield (Index(), Ledger()) * 2
+        return
+    async with replica(url) as (_, *writer), replica(url) as (_, *reader):
+        yield *writer, *reader
+
+
+async def match(index, blocks, owners):
+    return index.match(blocks, owners, await index.look_up(blocks, owners))
+
+
+async def test_the_index_finds_each_holders_longest_prefix(sides):
+    writer, ledger, reader, _ = sides
+    writer.change("a", CacheEvent("slot:0", "hold", BLOCKS[:2500]))
+    writer.change("a", CacheEvent("slot:1", "hold", BLOCKS[:9]))
+    writer.change("a", CacheEvent("slot:1", "hold", BLOCKS[:3]))
+    writer.change("a", CacheEvent("slot:2", "hold", OTHER_SCOPE))
+    writer.change("b", CacheEvent("ram", "add", BLOCKS[:4]))
+    writer.change("b", CacheEvent("ram", "add", BLOCKS[4:8]))
+    writer.change("b", CacheEvent("ram", "drop", BLOCKS[6:]))
+    writer.change("c", CacheEvent("ram", "add", BLOCKS[:4]))
+    await ledger.settle()
+
+    expected = {Holder("a", "slot:0"): 2500, Holder("a", "slot:1"): 3, Holder("b", "ram"): 6}
+    assert await match(reader, BLOCKS, ["a", "b"]) == expected
+    assert await match(reader, BLOCKS[:1], ["c"]) == {Holder("c", "ram"): 1}
+    assert await match(reader, [], ["a"]) == await match(reader, OTHER_SCOPE, ["b"]) == {}
+
+    writer.forget("a")
+    writer.change("b", CacheEvent("ram", "hold", []))
+    await ledger.settle()
+    assert await match(reader, BLOCKS, ["a", "b"]) == {}
+
+
+async def test_a_lease_is_exclusive_and_hands_its_note_on_once(sides):
+    _, first, _, second = sides
+    assert await first.lease("slot") and not await second.lease("slot")
+    first.release("slot", "a note")
+    await first.settle()
+    assert (await second.lease("slot")).note == "a note"
+    second.release("slot")
+    await second.settle()
+    assert (await first.lease("slot")).note == ""
+    assert [bool(await side.lease("key", 3)) for side in (first, second) * 2] == [True] * 3 + [
+        False
+    ]
+
+
+async def test_spent_tokens_are_owed_and_refunded(sides):
+    _, first, _, second = sides
+    first.spend("key", 500, 60)
+    first.spend("key", -100, 60)
+    await first.settle()
+    assert 380 < await second.debt("key", 60) <= 400
+
+
+async def test_a_lookup_yields_to_what_changed_here_since():
+    with servers.redis() as redis:
+        async with replica(redis.url) as (link, index, _):
+            index.change("a", CacheEvent("slot:0", "hold", BLOCKS[:5]))
+            await link.settle()
+            sighting = await index.look_up(BLOCKS, ["a"])
+            index.change("a", CacheEvent("slot:0", "hold", []))
+            index.change("a", CacheEvent("slot:1", "hold", BLOCKS[:2]))
+            assert index.match(BLOCKS, ["a"], sighting) == {Holder("a", "slot:1"): 2}
+
+
+@pytest.mark.parametrize("fault", ["frozen", "restarted", "flushed"])
+async def test_without_redis_the_local_copy_serves_and_then_refills_it(fault):
+    expected = {Holder("a", "ram"): 5}
+    with servers.redis() as redis:
+        async with replica(redis.url) as (link, index, ledger):
+            index.change("a", CacheEvent("ram", "add", BLOCKS[:3]))
+            await link.settle()
+            if fault == "flushed":
+                Redis(port=redis.port).flushall()
+            else:
+                redis.process.send_signal(signal.SIGSTOP if fault == "frozen" else signal.SIGKILL)
+            index.change("a", CacheEvent("ram", "add", BLOCKS[3:5]))
+            assert await match(index, BLOCKS, ["a"]) == expected
+            assert (await ledger.lease("slot")).is_certain == (fault == "flushed")
+            redis.start() if fault == "restarted" else redis.process.send_signal(signal.SIGCONT)
+
+            async with replica(redis.url) as (_, other, theirs), asyncio.timeout(20):
+                while not (await theirs.elsewhere(["slot"])).leased:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+                await link.settle()
+                assert await match(other, BLOCKS, ["a"]) == expected
+
+
+async def test_the_leases_of_a_replica_that_stopped_reporting_lapse():
+    with servers.redis() as redis:
+        async with replica(redis.url) as (_, _, survivor):
+            async with replica(redis.url) as (_, _, gone):
+                assert await gone.lease("slot")
+            assert await survivor.lease("slot")
+
+
+async def test_questions_of_one_moment_share_a_round_trip():
+    with servers.redis() as redis:
+        async with replica(redis.url) as (_, index, ledger):
+            store = Redis(port=redis.port)
+            store.config_resetstat()
+            await asyncio.gather(
+                index.look_up(BLOCKS, ["a"]),
+                ledger.lease("key"),
+                ledger.debt("key", 1),
+                ledger.elsewhere([]),
+            )
+            assert store.info("commandstats")["cmdstat_evalsha"]["calls"] == 1

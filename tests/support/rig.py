@@ -1,0 +1,114 @@
+"""The real engine in this process, stepped by hand, and a cold run to check it against."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from engine import worker as workers
+from engine.decoding.job import Finished
+from engine.decoding.reply import Piece
+from engine.decoding.sampling import log_softmax
+from engine.errors import RequestError
+from engine.llama.context import Run
+from engine.server.submission import Submitter
+from engine.settings import WorkerSettings
+from tests.support.tiny_models import LETTERS, TOKENS
+
+MIB = 2**20
+FIRST_LETTER = len(TOKENS) - len(LETTERS)
+TURN_END = TOKENS.index("<|im_end|>")
+
+
+def letters(random, count):
+    return [random.randrange(FIRST_LETTER, len(TOKENS)) for _ in range(count)]
+
+
+@dataclass
+class Request:
+    job: object
+    pieces: list = field(default_factory=list)
+    finished: Finished | None = None
+    error: RequestError | None = None
+
+    @property
+    def usage(self):
+        return self.job.usage
+
+    @property
+    def tokens(self):
+        return [*self.job.prompt.tolist(), *(piece.token for piece in self.pieces)]
+
+    def receive(self, _, report):
+        if isinstance(report, Piece):
+            self.pieces.append(report)
+        elif isinstance(report, Finished):
+            self.finished = report
+        elif isinstance(report, RequestError):
+            self.error = report
+
+
+class Rig:
+    def __init__(self, model, cache_dir, **overrides):
+        defaults = {"ctx": 2048, "kv_tokens": 4096, "slots": 8, "cache_ram": 0, "cache_disk": 0}
+        settings = WorkerSettings(
+            model=model,
+            name="tiny",
+            cache_dir=cache_dir,
+            threads=1,
+            spare_memory=4096 * MIB,
+            **defaults | overrides,
+        )
+        self.events = []
+        self.is_open = True
+        self.loaded = workers.load(settings)
+        self.worker = workers.Worker(self.loaded, self.events.append)
+        self.submitter = Submitter(self.worker)
+        self.lane = self.worker.loop.lane
+        self.pool = self.lane.cache.pool
+
+    def submit(self, prompt, scope="", **fields):
+        body = {"prompt": prompt, "n_predict": 4, "temperature": 0, "ignore_eos": True} | fields
+        (job,) = self.submitter.for_completion(body, scope).jobs
+        request = Request(job)
+        job.report = request.receive
+        self.lane.jobs.add(job)
+        return request
+
+    def run(self, prompt, scope="", **fields):
+        request = self.submit(prompt, scope, **fields)
+        self.drain()
+        assert request.finished, request.error
+        return request
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.lane.is_busy:
+                return
+            self.lane.step()
+        raise AssertionError("the engine makes no progress")
+
+    def evict_all(self):
+        for slot in self.pool.slots:
+            self.lane.cache.evict(slot)
+
+    def close(self):
+        """As at shutdown, which saves the cache."""
+        if self.is_open:
+            self.is_open = False
+            self.worker.loop.stop()
+            self.worker.loop.run()
+            self.lane.context.close()
+
+    def worst_error(self, request):
+        """The largest gap between the request's log-probabilities and those of a fresh context."""
+        if not request.pieces:
+            return 0.0
+        tokens, replies = np.array(request.tokens[:-1], np.int32), len(request.pieces)
+        cold = self.loaded.context(cells=len(tokens) + 64, sequences=1, batch=len(tokens) + 64)
+        rows = [log_softmax(row) for row in cold.decode([Run(0, 0, tokens, replies)])]
+        cold.close()
+        return max(
+            abs(row[token] - logprob)
+            for row, piece in zip(rows, request.pieces, strict=True)
+            for token, logprob in piece.logprobs.alternatives
+        )
