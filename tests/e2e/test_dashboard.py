@@ -1,6 +1,7 @@
 """The live page in headless Chromium, in front of the engine and of a real llama-server."""
 
 import json
+import signal
 import time
 from contextlib import contextmanager
 
@@ -168,15 +169,16 @@ def test_a_worker_shows_its_slots_and_tiers(unlocked):
     expect(unlocked.locator(".tiers p")).to_contain_text(["Pool", "RAM", "Disk"])
 
 
-def test_the_page_fits_a_phone_and_follows_the_dark_theme(unlocked):
+def test_the_page_fits_narrow_screens_and_follows_the_dark_theme(unlocked):
     def background():
         return unlocked.evaluate("getComputedStyle(document.body).backgroundColor")
 
     light = background()
-    unlocked.set_viewport_size({"width": 360, "height": 700})
     unlocked.emulate_media(color_scheme="dark")
-    assert unlocked.evaluate("document.documentElement.scrollWidth") == 360
     assert background() != light
+    for width in (360, 1000):
+        unlocked.set_viewport_size({"width": width, "height": 700})
+        assert unlocked.evaluate("document.documentElement.scrollWidth") == width
 
 
 def test_a_keyless_page_follows_an_upstream_from_empty_to_busy_to_gone(page, models):
@@ -188,6 +190,7 @@ def test_a_keyless_page_follows_an_upstream_from_empty_to_busy_to_gone(page, mod
         expect(page.locator("#chart")).to_contain_text(f"Point a client at {gateway.url}/v1")
         expect(page.locator("#backends")).to_contain_text("0 of 2 busy")
         with running_request(gateway):
+            upstream.process.send_signal(signal.SIGSTOP)  # however fast it is, it stays busy
             expect(page.locator(".slot.busy")).to_have_count(1)
         upstream.kill()
         expect(page.locator("#backends")).to_contain_text("Down: ")

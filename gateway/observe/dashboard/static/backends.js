@@ -22,7 +22,11 @@ function tile({ name, problem, kind, model, team, speed, context, slots, tiers }
       el("span.muted", load),
     ),
     !slots && el("p.problem", problem ? `Down: ${problem}` : "Being checked after a failure"),
-    slots && el("div.slots", slots.map((slot) => cell(slot, context))),
+    slots &&
+      el(
+        "div.slots",
+        slots.map((slot) => cell(slot, context)),
+      ),
     tiers && el("div.tiers", tiers.map(gauge)),
     slots && kind !== "worker" && el("p.muted", "Estimated from what this gateway sent there."),
   );

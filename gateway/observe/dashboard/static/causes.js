@@ -6,7 +6,10 @@ import * as format from "./format.js";
 export function causes(listed) {
   if (!listed.length) return empty("Nothing computed", "Each miss is explained here.");
   const ranked = listed.toSorted((a, b) => b.computed_tokens - a.computed_tokens);
-  return el("ul.causes", ranked.map((entry) => row(entry, ranked[0].computed_tokens)));
+  return el(
+    "ul.causes",
+    ranked.map((entry) => row(entry, ranked[0].computed_tokens)),
+  );
 }
 
 function row({ cause, reason, requests, computed_tokens, lost_seconds }, most) {
@@ -21,7 +24,7 @@ function row({ cause, reason, requests, computed_tokens, lost_seconds }, most) {
       el("span.meaning", meaning),
       el(
         "span",
-        lost_seconds > 0 && el("span.loss", `${format.duration(lost_seconds)} lost in `),
+        lost_seconds > 0 && [el("span.loss", `${format.duration(lost_seconds)} lost`), " in "],
         format.counted(requests, "request"),
       ),
     ),

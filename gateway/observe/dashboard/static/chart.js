@@ -23,11 +23,17 @@ export function chart(steps, span) {
   };
   return el(
     "div.chart",
-    el("div.axis.rates", ["100%", "75%", "50%", "25%", "0%"].map((text) => el("span", text))),
+    el(
+      "div.axis.rates",
+      ["100%", "75%", "50%", "25%", "0%"].map((text) => el("span", text)),
+    ),
     el("div.axis.volumes", el("span", compact(most)), el("span", "tokens")),
     curve(steps),
     el("div.steps", steps.map(column)),
-    el("div.axis.times", ticks.map((step) => el("span", time(step)))),
+    el(
+      "div.axis.times",
+      ticks.map((step) => el("span", time(step))),
+    ),
   );
 }
 
@@ -36,7 +42,10 @@ function curve(steps) {
   const points = steps
     .map((step, index) => [index + 0.5, 1 - step.cached_tokens / step.prompt_tokens])
     .filter(([, y]) => !Number.isNaN(y));
-  const floor = [[points.at(-1)[0], 1], [points[0][0], 1]];
+  const floor = [
+    [points.at(-1)[0], 1],
+    [points[0][0], 1],
+  ];
   return svg(
     "svg",
     { viewBox: `0 0 ${steps.length} 1`, preserveAspectRatio: "none", "aria-hidden": true },

@@ -8,7 +8,7 @@ const CAUSES = {
   placed_elsewhere: ["Placed elsewhere", "The backend that had it was too busy"],
   no_checkpoint: ["No checkpoint", "Cached, but the model could not resume there"],
   diverged: ["Diverged", "The client changed earlier text"],
-  cache_off: ["Cache off", "The request or its scope ruled out reuse"],
+  cache_off: ["Cache off", "Reuse was turned off for the request"],
 };
 const REASONS = {
   digits_changed: "only digits changed, as with a clock",
@@ -45,7 +45,8 @@ export function bytes(number) {
   return `${Number(amount.toFixed(amount < 10 ? 1 : 0))} ${BYTE_UNITS[power]}`;
 }
 
-export const spanName = (seconds) => (seconds < 3600 ? `${seconds / 60} min` : `${seconds / 3600} h`);
+export const spanName = (seconds) =>
+  seconds < 3600 ? `${seconds / 60} min` : `${seconds / 3600} h`;
 
 export function clock(epochSeconds, timeStyle = "medium") {
   return new Date(epochSeconds * 1000).toLocaleTimeString("en", { timeStyle, hourCycle: "h23" });
@@ -53,5 +54,7 @@ export function clock(epochSeconds, timeStyle = "medium") {
 
 /** The tiers in `reused` with their tokens, nearest first. */
 export function byTier(reused) {
-  return Object.keys(TIERS).filter((tier) => reused[tier]).map((tier) => [tier, reused[tier]]);
+  return Object.keys(TIERS)
+    .filter((tier) => reused[tier])
+    .map((tier) => [tier, reused[tier]]);
 }

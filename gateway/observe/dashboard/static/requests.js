@@ -7,26 +7,41 @@ import { tokenBar } from "./tokens.js";
 const HEADINGS = ["Time", "Key", "Model", "Prompt", "Reused", "First token", "Cause"];
 const CLIENT_WENT_AWAY = 499;
 
+const withoutOwner = (model) => model.replace(/^[\w.-]+\//, "");
+
 export function requests(records) {
   if (!records.length) return empty("No requests yet", "They appear here as they finish.");
   const longest = Math.max(...records.map((record) => record.prompt_tokens));
   return el(
     "table",
-    el("thead", el("tr", HEADINGS.map((heading) => el("th", heading)))),
-    el("tbody", records.map((record) => row(record, longest))),
+    el(
+      "thead",
+      el(
+        "tr",
+        HEADINGS.map((heading) => el("th", heading)),
+      ),
+    ),
+    el(
+      "tbody",
+      records.map((record) => row(record, longest)),
+    ),
   );
 }
 
 function row(record, longest) {
   const { cached_tokens: cached, prompt_tokens: prompt, first_token_seconds: wait } = record;
-  const place = record.backend + (record.slot === null ? "" : `, slot ${record.slot}`);
+  const slot = record.slot !== null && `slot ${record.slot}`;
+  const whereItRan = [record.model, record.backend, slot].filter(Boolean).join(", ");
   return el(
     "tr",
     titled(`Request ${record.id}`, el("td.time.muted", format.clock(record.time))),
     titled(record.key, el("td.key", record.key)),
-    titled(`${record.model} on ${place}`, el("td.model.muted", record.model)),
+    titled(whereItRan, el("td.model.muted", withoutOwner(record.model))),
     el("td.prompt", prompt > 0 && tokenBar(record, longest)),
-    el("td.reused", prompt > 0 && [format.count(cached), el("span.muted", ` / ${format.count(prompt)}`)]),
+    el(
+      "td.reused",
+      prompt > 0 && [format.count(cached), el("span.muted", ` / ${format.count(prompt)}`)],
+    ),
     el("td.wait", wait !== null && format.duration(wait)),
     el("td.cause", outcome(record)),
   );

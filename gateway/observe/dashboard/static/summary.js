@@ -15,10 +15,10 @@ export function summary(totals, queued) {
     tokenLegend(totals),
     el(
       "dl.figures",
-      figure("Saved", duration(totals.saved_seconds)),
-      figure("Lost", duration(totals.lost_seconds)),
-      figure("Served", compact(totals.requests)),
-      figure("Waiting", compact(queued)),
+      figure("Time saved", duration(totals.saved_seconds)),
+      figure("Time lost", duration(totals.lost_seconds)),
+      figure("Requests", compact(totals.requests)),
+      figure("Queued", compact(queued)),
     ),
   ];
 }
