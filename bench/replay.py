@@ -10,6 +10,8 @@ the same prompts; it needs `/apply-template` and `/tokenize` at the first URL or
 
 import argparse
 import asyncio
+import importlib
+import inspect
 import itertools
 import json
 import random
@@ -17,6 +19,8 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import distribution
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -26,6 +30,19 @@ from engine.errors import Json
 
 Messages = list[dict[str, str]]
 WORDS_PER_TOKEN = 0.66
+SUBJECTS = (
+    "tides",
+    "bread",
+    "bridges",
+    "owls",
+    "jazz",
+    "glaciers",
+    "chess",
+    "maps",
+    "bees",
+    "salt",
+)
+SOURCE_FILES = ("bisect", "colorsys", "fnmatch", "glob", "heapq", "sched", "shlex", "filecmp")
 
 
 @dataclass
@@ -36,6 +53,7 @@ class Exchange:
     arrivals: list[float] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    reply_tokens: int = 0
 
 
 class Traffic:
@@ -82,6 +100,7 @@ def record(exchange: Exchange, chunk: Json) -> None:
             exchange.arrivals.append(time.perf_counter())
     if usage := chunk.get("usage"):
         exchange.prompt_tokens = usage["prompt_tokens"]
+        exchange.reply_tokens = usage["completion_tokens"]
         exchange.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
 
 
@@ -134,8 +153,52 @@ async def stall(t: Traffic) -> None:
     await asyncio.gather(reader, t.turn([], t.prose(3000), 8))
 
 
+async def alone(t: Traffic) -> None:
+    """One person, with the server to themselves, reads four replies of 200 tokens."""
+    history: Messages = []
+    for subject in t.random.sample(SUBJECTS, 4):
+        await t.turn(history, f"Write a few paragraphs about {subject}.", 200)
+
+
+async def rewrite(t: Traffic) -> None:
+    """One person pastes three source files, and asks for each back with a small change."""
+    for module in t.random.sample(SOURCE_FILES, 3):
+        lines = inspect.getsource(importlib.import_module(module)).splitlines()
+        start = next(n for n, line in enumerate(lines) if line.startswith(("def ", "class ")))
+        code = "\n".join(lines[start : start + int(60 * t.scale)])
+        request = "Rewrite this code with type hints. Keep everything else exactly as it is."
+        await t.turn([], f"```python\n{code}\n```\n\n{request}", int(400 * t.scale))
+
+
+async def dialogues(t: Traffic) -> None:
+    """10 recorded people share a 1,500-token system prompt; 5 turns each, 4 at a time."""
+    prompt, room = t.prose(1500), asyncio.Semaphore(4)
+
+    async def talk(lines: list[str]) -> None:
+        history = system(prompt)
+        for line in lines:
+            async with room:
+                await t.turn(history, line, 24)
+
+    await asyncio.gather(*map(talk, t.random.sample(recordings(), 10)))
+
+
+@cache
+def recordings() -> list[list[str]]:
+    """The first speaker's first five turns in each chat of BYU PCC Lab's Chit-Chat dataset."""
+    file = distribution("chitchat-dataset").locate_file("chitchat_dataset/dataset.json")
+    chats = (chat["messages"][:10:2] for chat in json.loads(file.read_text("utf-8")).values())
+    return [
+        [" ".join(line["text"] for line in turn) for turn in turns]
+        for turns in chats
+        if len(turns) == 5
+    ]
+
+
 Workload = Callable[[Traffic], Awaitable[None]]
-WORKLOADS: dict[str, Workload] = {w.__name__: w for w in (team, agents, documents, private, stall)}
+WORKLOADS: dict[str, Workload] = {
+    w.__name__: w for w in (team, agents, documents, dialogues, private, alone, stall, rewrite)
+}
 
 
 async def ideal_tokens(http: aiohttp.ClientSession, url: str, exchanges: list[Exchange]) -> int:
@@ -163,6 +226,8 @@ async def replay(
     connector = aiohttp.TCPConnector(force_close=True)
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), connector=connector) as http:
         traffic = Traffic(http, urls, seed, scale)
+        if workload is dialogues:
+            recordings()  # read before the clock starts
         started = time.perf_counter()
         await workload(traffic)
         wall = time.perf_counter() - started
@@ -170,6 +235,7 @@ async def replay(
         ideal = await ideal_tokens(http, tokenizer or urls[0], done)
     waits = sorted(e.arrivals[0] - e.started for e in done)
     gaps = [b - a for e in done for a, b in itertools.pairwise(e.arrivals)]
+    reading = sum(e.arrivals[-1] - e.arrivals[0] for e in done) or wall
     return {
         "requests": len(done),
         "prompt": sum(e.prompt_tokens for e in done),
@@ -179,6 +245,7 @@ async def replay(
         "ttft_mean": round(statistics.fmean(waits), 3),
         "ttft_p50": round(statistics.median(waits), 3),
         "ttft_p95": round(waits[int(0.95 * (len(waits) - 1) + 0.5)], 3),
+        "tokens_per_second": round(sum(e.reply_tokens for e in done) / reading, 1),
         "gap_max": round(max(gaps, default=0), 3),
     }
 

@@ -35,7 +35,7 @@ class Server:
     ) -> None:
         self.command = [str(word) for word in command]
         self.port = port
-        self.url = f"http://127.0.0.1:{port}"
+        self.url = self.tokenizer_url = f"http://127.0.0.1:{port}"
         self._is_ready = is_ready
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self.start()

@@ -77,3 +77,12 @@ def matching_llama_server() -> Path:
         compile_ = ["cmake", "--build", str(build), "--target", "llama-server", "--parallel", "2"]
         subprocess.run(compile_, check=True)
     return program
+
+
+def sglang_router() -> list[str]:
+    """The command, from an environment of its own."""
+    python = TOOLS / "sglang-router" / "bin" / "python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", TOOLS / "sglang-router"], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "sglang-router"], check=True)
+    return [str(python), "-m", "sglang_router.launch_router"]

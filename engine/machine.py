@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import psutil
 
@@ -14,14 +14,21 @@ def usable_cores() -> int:
     cores = psutil.cpu_count(logical=False) or 1
     with suppress(AttributeError):  # macOS has no affinity
         cores = min(cores, len(psutil.Process().cpu_affinity()))
-    with suppress(OSError, ValueError):  # no cgroup, or "max"
-        quota, period = (CGROUP / "cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
+    for quota, period in _limits("cpu.max"):
+        cores = min(cores, math.ceil(quota / period))
     return cores
 
 
 def available_memory() -> int:
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        available = min(available, int((CGROUP / "memory.max").read_text()))
-    return available
+    return min([psutil.virtual_memory().available, *(most for (most,) in _limits("memory.max"))])
+
+
+def _limits(name: str) -> list[tuple[int, ...]]:
+    """The numbers in that file of our control group and of each group above it."""
+    limits = []
+    with suppress(OSError):
+        own = PurePath(Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2].lstrip("/"))
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # no such limit, or "max"
+                limits.append(tuple(map(int, (CGROUP / group / name).read_text().split())))
+    return limits

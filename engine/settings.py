@@ -32,3 +32,5 @@ class WorkerSettings(BaseModel):
     cache_disk: int
     chat_template: str | None = None
     draft: bool = True
+    drain_seconds: float = 0
+    """Zero under a gateway, which drains its requests before it stops its workers."""

@@ -104,6 +104,10 @@ class Gateway:
             self.is_ready = True
             yield
 
+    async def drain(self) -> None:
+        self.is_ready = False
+        await self._relay.drain(self.settings.drain_seconds)
+
     def relay(self, dialect: type[Dialect]) -> Handler:
         return partial(self._relay.serve, dialect)
 

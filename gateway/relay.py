@@ -6,6 +6,7 @@ from typing import Any
 
 from aiohttp import ClientResponse, web
 
+from engine.drain import Drain
 from engine.errors import Json, RequestError
 from engine.web import read_json
 from gateway.access import USER
@@ -31,6 +32,7 @@ class Relay:
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._journal = journal
+        self._requests = Drain()
 
     async def serve(self, kind: type[Dialect], request: web.Request) -> web.StreamResponse:
         with self._journal.entry(request[USER], request.path) as entry:
@@ -40,9 +42,10 @@ class Relay:
             responder.headers["X-Request-Id"] = entry.id
             heartbeats = asyncio.create_task(responder.keep_alive()) if call.is_stream else None
             try:
-                entry.ticket = ticket = await self._intake.ticket(request[USER], call)
-                async with self._dispatcher.admit(ticket):
-                    await self._try_backends(ticket, responder, entry)
+                async with self._requests.request():
+                    entry.ticket = ticket = await self._intake.ticket(request[USER], call)
+                    async with self._dispatcher.admit(ticket):
+                        await self._try_backends(ticket, responder, entry)
                 return await responder.end()
             except RequestError as error:
                 entry.status = error.status
@@ -52,6 +55,9 @@ class Relay:
             finally:
                 if heartbeats:
                     heartbeats.cancel()
+
+    async def drain(self, seconds: float) -> None:
+        await self._requests.finish_within(seconds)
 
     async def _try_backends(self, ticket: Ticket, responder: Responder, entry: Entry) -> None:
         """A failure is the client's problem only once it has been sent a token."""

@@ -14,6 +14,7 @@ import psutil
 from llama_cpp._ggml import libggml
 
 NEW_ARRAY = "_Znam"
+WORD = ctypes.sizeof(ctypes.c_size_t)
 
 
 def align_scratch_buffers() -> int:
@@ -26,7 +27,9 @@ def align_scratch_buffers() -> int:
     for region in psutil.Process().memory_maps(grouped=False):
         if "libggml-cpu" in region.path and "w" in region.perms:
             start, end = (int(address, 16) for address in region.addr.split("-"))
-            words = np.frombuffer((ctypes.c_char * (end - start)).from_address(start), np.uintp)
+            words = np.ctypeslib.as_array(
+                (ctypes.c_size_t * ((end - start) // WORD)).from_address(start)
+            )
             imports = words == unaligned
             words[imports] = aligned
             changed += int(imports.sum())

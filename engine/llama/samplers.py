@@ -5,6 +5,7 @@ from __future__ import annotations  # the bindings define some types only for ty
 import ctypes
 import weakref
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import llama_cpp as llama
 import numpy as np
@@ -37,7 +38,7 @@ class _NativeSampler:
         array = llama.llama_token_data_array(data=data, size=len(ids), selected=-1, sorted=False)
         llama.llama_sampler_apply(self._handle, ctypes.pointer(array))
         # Not an index into `candidates`: a sampler may move the start of the array.
-        return candidates, array.data[array.selected].id if array.selected >= 0 else -1
+        return candidates, cast(int, array.data[array.selected].id) if array.selected >= 0 else -1
 
 
 class SamplerChain(_NativeSampler):

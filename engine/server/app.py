@@ -14,6 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from engine import worker as workers
+from engine.drain import Drain
 from engine.errors import RequestError
 from engine.server.embeddings import Embeddings
 from engine.server.feed import Feed
@@ -25,12 +26,12 @@ from engine.web import json_response
 
 
 async def serve(settings: WorkerSettings, until: asyncio.Event) -> None:
-    loaded = workers.load(settings)
-    async with _routes(loaded) as routes:
+    loaded, requests = workers.load(settings), Drain()
+    async with _routes(loaded, requests) as routes:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_guard(settings)])
         app.add_routes([*routes, web.get("/health", _health)])
         runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.05
         )
         await runner.setup()
         if settings.socket:
@@ -39,11 +40,12 @@ async def serve(settings: WorkerSettings, until: asyncio.Event) -> None:
             await web.TCPSite(runner, settings.host, settings.port, backlog=1024).start()
         print("ready", flush=True)
         await until.wait()
+        await requests.finish_within(settings.drain_seconds)
         await runner.cleanup()
 
 
 @asynccontextmanager
-async def _routes(loaded: workers.Loaded) -> AsyncIterator[list[web.RouteDef]]:
+async def _routes(loaded: workers.Loaded, requests: Drain) -> AsyncIterator[list[web.RouteDef]]:
     if loaded.model.is_embedding:
         yield Embeddings(loaded).routes()
         return
@@ -63,7 +65,7 @@ async def _routes(loaded: workers.Loaded) -> AsyncIterator[list[web.RouteDef]]:
 
     try:
         yield [
-            *Generation(worker, submitter).routes(),
+            *Generation(worker, submitter, requests).routes(),
             *Inspection(worker, submitter).routes(),
             web.get("/cache/events", events),
         ]

@@ -1,13 +1,14 @@
 """The routes that generate text: submit the jobs, and relay their reports to the client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from aiohttp import web
 
 from engine.decoding.job import Finished, Job, Progress, Report
 from engine.decoding.reply import Piece
+from engine.drain import Drain
 from engine.errors import Json, RequestError
 from engine.server.mailbox import Mailbox
 from engine.server.shapes import ChatShape, NativeShape, Shape, TextShape
@@ -20,7 +21,8 @@ Reports = list[tuple[Job, Progress | Piece | Finished]]
 
 
 class Generation:
-    def __init__(self, worker: Worker, submitter: Submitter) -> None:
+    def __init__(self, worker: Worker, submitter: Submitter, requests: Drain) -> None:
+        self._requests = requests
         self._worker = worker
         self._submitter = submitter
 
@@ -51,17 +53,28 @@ class Generation:
         submission = await asyncio.to_thread(submit, body, scope)
         submission.jobs[0].pins_slot = PIN_HEADER in request.headers
         shape = kind(submission, self._worker.loaded.settings.name, self._submitter.vocabulary)
-        async with aclosing(self._run(shape)) as batches:
-            if submission.options.stream:
-                response = await _stream(request, shape, batches)
-            else:
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        try:
+            async with self._requests.request(), aclosing(self._run(shape)) as batches:
+                if submission.options.stream:
+                    await stream.prepare(request)
                 async for reports in batches:
+                    chunks: list[Json] = []
                     for job, report in reports:
                         shape.collect(job, report)
-                response = json_response(shape.whole())
+                        chunks += shape.chunks(job, report) if stream.prepared else ()
+                    if chunks:
+                        ending = shape.terminator if shape.is_complete else b""
+                        await stream.write(b"".join(map(event, chunks)) + ending)
+        except RequestError as error:
+            if not stream.prepared:
+                raise
+            await stream.write(event(error.body()))
+        except ConnectionError:
+            return stream  # the reader left, and a write noticed before the handler was cancelled
         if isinstance(shape, ChatShape) and shape.is_complete:
             self._prepare_next_turn(shape, body, scope)
-        return response
+        return stream if stream.prepared else json_response(shape.whole())
 
     async def _run(self, shape: Shape) -> AsyncGenerator[Reports, None]:
         mailbox = Mailbox[tuple[Job, Report]]()
@@ -85,23 +98,3 @@ class Generation:
         if job.reply and job.may_reuse and not (job.is_deterministic or job.usage.truncated):
             next_form = self._submitter.next_form
             self._worker.loop.when_idle(lambda: next_form(body, shape.message(job), job, scope))
-
-
-async def _stream(
-    request: web.Request, shape: Shape, batches: AsyncIterator[Reports]
-) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-    await response.prepare(request)
-    try:
-        async for reports in batches:
-            chunks: list[Json] = []
-            for job, report in reports:
-                shape.collect(job, report)
-                chunks += shape.chunks(job, report)
-            await response.write(b"".join(map(event, chunks)))
-        await response.write(shape.terminator)
-    except RequestError as error:
-        await response.write(event(error.body()))
-    except ConnectionError:
-        pass  # the reader left, and a write noticed before the handler was cancelled
-    return response

@@ -87,7 +87,9 @@ class Client:
                     raise as_error(await _error_body(response), response.status)
                 yield response
         except aiohttp.ClientError as error:
-            raise BackendError(str(error) or type(error).__name__) from error
+            is_cut = isinstance(error, aiohttp.ClientPayloadError)
+            reason = "its answer was cut off" if is_cut else str(error) or type(error).__name__
+            raise BackendError(reason) from error
 
     def _connect(self) -> aiohttp.ClientSession:
         pooling: Json = {"limit": 0, "keepalive_timeout": IDLE_CONNECTION_SECONDS}
@@ -154,7 +156,10 @@ def as_error(body: Any, status: int | None = None) -> Exception:
         return ContextOverflowError(sizes[0], sizes[1], param or "messages")
     if status is None:
         is_refusal = detail.get("type") == "invalid_request_error"
-        status = code if isinstance(code, int) else 400 if is_refusal else 500
+        is_stopping = detail.get("type") == "unavailable_error"
+        status = (
+            code if isinstance(code, int) else 400 if is_refusal else 503 if is_stopping else 500
+        )
     if status in (401, 403):
         return BackendError("it needs a key, or refuses the one given")
     if not 400 <= status <= 501:

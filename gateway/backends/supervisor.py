@@ -83,8 +83,9 @@ class Supervisor:
         if process := self._process:
             assert process.stdin
             process.stdin.close()
+            patience = self.settings.drain_seconds + SAVE_SECONDS
             with suppress(TimeoutError):
-                async with asyncio.timeout(SAVE_SECONDS if is_ready and not self.problem else 0):
+                async with asyncio.timeout(patience if is_ready and not self.problem else 0):
                     await process.wait()
             _kill(process)
             await process.wait()

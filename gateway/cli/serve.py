@@ -24,10 +24,11 @@ from gateway.config import Settings
 
 WORKER_SETTINGS = (
     "model", "host", "port", "api_key", "threads", "slots", "gpu_layers", "ctx", "kv_tokens",
-    "cache_ram", "cache_disk", "cache_dir", "chat_template_file", "draft",
+    "cache_ram", "cache_disk", "cache_dir", "chat_template_file", "draft", "drain_seconds",
 )  # fmt: skip
 IDLE_CONNECTION_SECONDS = 75
 UNREAD_SECONDS = 120
+LAST_WORDS_SECONDS = 0.5
 
 
 def add_commands(commands: Commands) -> None:
@@ -46,17 +47,20 @@ async def serve(arguments: argparse.Namespace) -> None:
         handler_cancellation=True,  # a client that disconnects cancels its request
         access_log=None,
         keepalive_timeout=IDLE_CONNECTION_SECONDS,
-        shutdown_timeout=settings.drain_seconds,
+        shutdown_timeout=LAST_WORDS_SECONDS,
     )
     await runner.setup()
     # Listening comes first, so that a taken port is reported before a long download.
     listener = _listen(settings)
-    await web.SockSite(runner, listener, backlog=2048).start()
+    site = web.SockSite(runner, listener, backlog=2048)
+    await site.start()
 
     async def run(stop: asyncio.Event) -> None:
         async with gateway.running():
             print(summary(gateway, listener.getsockname()[1]), file=sys.stderr, flush=True)
             await stop.wait()
+            await site.stop()
+            await gateway.drain()
             await runner.cleanup()
 
     await _until_signalled(run, has_started=lambda: gateway.is_ready)
@@ -76,6 +80,7 @@ async def worker(arguments: argparse.Namespace) -> None:
         "host": settings.host,
         "port": settings.port,
         "key": settings.api_key.get_secret_value(),
+        "drain_seconds": settings.drain_seconds,
     }
     supervisor = Supervisor("worker", planned.model_copy(update=address))
     started = asyncio.Event()

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import islice
 
 from engine.errors import RequestError
 from gateway.backends.backend import Backend
@@ -85,8 +86,8 @@ class Dispatcher:
                 self._close(placed.result())
 
     async def look_again(self, ticket: Ticket) -> None:
-        """Another replica has been at work since the request was looked up."""
-        backends = self._models.candidates(ticket.user, ticket.model, ticket.call)
+        """Other replicas may have been at work since the request was looked up."""
+        backends = self._models.of(ticket.user).get(ticket.model, [])
         await asyncio.gather(*self._inquiries(ticket, backends))
 
     async def run(self) -> None:
@@ -95,7 +96,8 @@ class Dispatcher:
             await self._has_waiters.wait()
             await asyncio.sleep(RECONSIDER_SECONDS)
             if self.queue:
-                await self._ask_other_replicas(self._fleet.backends)
+                next_up = islice(self.queue.in_order(LOOK_AHEAD), LOOK_AHEAD)
+                await asyncio.gather(*map(self.look_again, list(next_up)))
                 self._dispatch()
             else:
                 self._has_waiters.clear()
@@ -110,7 +112,7 @@ class Dispatcher:
 
     def _inquiries(self, ticket: Ticket, backends: list[Backend]) -> list[Awaitable[None]]:
         look_ups = [self._look_up(ticket, identity, backends) for identity in ticket.fingerprints]
-        return [*look_ups, self._ask_other_replicas(backends)]
+        return [*look_ups, self._ask_other_replicas()]
 
     async def _look_up(self, ticket: Ticket, identity: str, backends: list[Backend]) -> None:
         alike = (backend for backend in backends if backend.profile.identity == identity)
@@ -118,8 +120,10 @@ class Dispatcher:
         blocks = ticket.fingerprints[identity].blocks
         ticket.sightings[identity] = await self._index.look_up(blocks, owners)
 
-    async def _ask_other_replicas(self, backends: list[Backend]) -> None:
-        leases = [name for backend in backends for name in self.keepers.of(backend).leases()]
+    async def _ask_other_replicas(self) -> None:
+        leases = [
+            name for backend in self._fleet.backends for name in self.keepers.of(backend).leases()
+        ]
         self.siting.elsewhere = await self._ledger.elsewhere(leases)
 
     def _dispatch(self) -> None:

@@ -1,6 +1,7 @@
 """Chooses a backend. A pure function, so that the simulation in `bench/` can drive it too."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -22,17 +23,18 @@ class Option(NamedTuple):
     """Tokens computed there lately. The more, the younger what a new one would push out."""
 
 
-def choose(options: Sequence[Option], tokens: int, shared: Sequence[int]) -> int:
+def choose(options: Sequence[Option], tokens: int, shared: Iterable[int]) -> int:
     """The option with the least cost in seconds.
 
     `shared` has, for each running request, the length of its common prefix with this prompt.
     """
     usual_churn = fmean(option.churn for option in options) or 1.0
     longest_first = sorted(shared, reverse=True)
+    own_share = cache(lambda cached: _own_share(cached, tokens, longest_first))
 
     def cost(option: Option) -> float:
         missing = max(0, tokens - option.cached)
-        computing = COMPUTE_WEIGHT * _own_share(option.cached, tokens, longest_first)
+        computing = COMPUTE_WEIGHT * own_share(option.cached)
         displacing = missing * option.churn / usual_churn
         other_work = option.restored / RESTORE_SPEEDUP + CROWDING_TOKENS * option.active
         return option.wait + (computing + displacing + other_work) / option.speed

@@ -36,7 +36,8 @@ class Siting:
         offers = [o for o in offers if o.fingerprint.tokens < o.backend.profile.context] or offers
         most = max(offer.matches.get(offer.source, 0) if offer.source else 0 for offer in offers)
         if any(
-            self._keepers.of(o.backend).is_about_to_offer(o.matches, shared, most) for o in offers
+            self._keepers.of(o.backend).is_about_to_offer(o, shared, self.elsewhere.leased, most)
+            for o in offers
         ):
             return None
 

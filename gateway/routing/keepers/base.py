@@ -44,7 +44,7 @@ class Keeper:
         pass
 
     def is_about_to_offer(
-        self, matches: Matches, flights: dict[Placement, int], blocks: int
+        self, offer: Placement, flights: dict[Placement, int], leased: Collection[str], blocks: int
     ) -> bool:
         """Whether a short wait will bring a clearly longer match than `blocks`."""
         return False

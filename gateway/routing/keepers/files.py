@@ -17,6 +17,7 @@ from gateway.backends.probes import file_name, slot_action
 from gateway.conversation import has_media, leading_system
 from gateway.routing.fingerprints import Fingerprint
 from gateway.routing.index import Holder, Matches, leading
+from gateway.routing.keepers.base import SlotTakenError
 from gateway.routing.keepers.lever import Lever
 from gateway.routing.keepers.pinned import PinnedKeeper, Slots, Tenancy
 from gateway.routing.keepers.ring import Ring, SlotFile
@@ -25,6 +26,7 @@ from gateway.usage import Usage
 
 WORTH_PRIMING_BLOCKS = 4
 WORTH_SAVING_TOKENS = 32
+OTHERS_SAVE_SECONDS = 1.0  # after which another replica's slot is running, not being saved
 CONVERSATION, PREAMBLE = "file", "preamble"
 
 
@@ -62,13 +64,15 @@ class FileKeeper(PinnedKeeper):
         return {h: n for h, n in whole if fingerprint.is_own(n) or h.place.startswith(PREAMBLE)}
 
     def is_about_to_offer(
-        self, matches: Matches, flights: dict[Placement, int], blocks: int
+        self, offer: Placement, flights: dict[Placement, int], leased: Collection[str], blocks: int
     ) -> bool:
-        return any(
-            matches.get(self.holder(slot), 0) > blocks  # being saved
-            or flights.get(placement, 0) >= blocks + WORTH_PRIMING_BLOCKS  # being primed
-            for slot, placement in self.slots.reserved.items()
-            if placement.is_preparing
+        """A slot with a longer match is being saved, or the prompt's preamble is being primed."""
+        preparing = {n: one for n, one in self.slots.reserved.items() if one.is_preparing}
+        saving = set(preparing)
+        if offer.started - offer.ticket.arrived < OTHERS_SAVE_SECONDS:
+            saving |= {slot for slot, name in enumerate(self.leases()) if name in leased}
+        return any(offer.matches.get(self.holder(slot), 0) > blocks for slot in saving) or any(
+            flights.get(one, 0) >= blocks + WORTH_PRIMING_BLOCKS for one in preparing.values()
         )
 
     @asynccontextmanager
@@ -99,6 +103,11 @@ class FileKeeper(PinnedKeeper):
         """Returns the file that was restored, the tokens now expected, and the lever at stake."""
         fingerprint, held = placement.fingerprint, unpack(note.blocks)
         in_slot = leading(fingerprint.blocks, {*held})
+        if placement.source == self.holder(slot) and in_slot < placement.matches[placement.source]:
+            if held:  # another replica has used the slot since the request was looked up
+                self.record(placement.source, held)
+                raise SlotTakenError
+            in_slot = placement.matches[placement.source]
         if held and in_slot == len(held) and fingerprint.is_own(in_slot):
             return None, min(note.tokens, fingerprint.tokens_in(in_slot)), self.pinning
         if held and in_slot < len(held) and note.tokens >= WORTH_SAVING_TOKENS:
