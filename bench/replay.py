@@ -187,7 +187,7 @@ async def dialogues(t: Traffic) -> None:
 def recordings() -> list[list[str]]:
     """The first speaker's first five turns in each chat of BYU PCC Lab's Chit-Chat dataset."""
     file = distribution("chitchat-dataset").locate_file("chitchat_dataset/dataset.json")
-    chats = (chat["messages"][:10:2] for chat in json.loads(file.read_text("utf-8")).values())
+    chats = (chat["messages"][:10:2] for chat in json.loads(file.read_text()).values())
     return [
         [" ".join(line["text"] for line in turn) for turn in turns]
         for turns in chats

@@ -22,7 +22,7 @@ spec:
     metadata:
       labels: {app: worker}
     spec:
-      terminationGracePeriodSeconds: 135 # the pause below, and 60 s to save the cache
+      terminationGracePeriodSeconds: 135 # the pause below, the drain, and 60 s to save the cache
       automountServiceAccountToken: false
       # A Service named warmslot would otherwise set WARMSLOT_PORT to a URL.
       enableServiceLinks: false
@@ -54,10 +54,8 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 12
           lifecycle:
-            # SIGTERM cuts a worker's streams. So first 35 s for it to leave DNS caches and the
-            # gateways' lists, and 30 s for its streams to end.
-            preStop:
-              sleep: {seconds: 65}
+            preStop: # until it has left DNS caches and the gateways' lists
+              sleep: {seconds: 35}
           resources: # the threads, the pool and the RAM tier are fitted to these limits
             limits: {cpu: "4", memory: 8Gi}
           securityContext:

@@ -30,7 +30,7 @@ class Tuning:
     @property
     def watched_step_seconds(self) -> float:
         """How long prefill may hold up someone who is reading a stream."""
-        return 0.05 if self.on_gpu else 0.33
+        return 0.05 if self.on_gpu else 0.27
 
 
 def size(batch: Batch) -> int:

@@ -13,7 +13,7 @@ from engine.decoding.timing import DecodeCost
 from engine.tokens import Tokens
 
 LONGEST_MATCH = 16
-LONGEST_DRAFT = 24
+LONGEST_DRAFT = 31
 LEAST_CHANCE = 0.1
 MEMORY = 0.98
 

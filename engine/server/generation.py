@@ -1,6 +1,7 @@
 """The routes that generate text: submit the jobs, and relay their reports to the client."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
@@ -16,6 +17,10 @@ from engine.server.submission import Submission, Submitter
 from engine.settings import PIN_HEADER, SCOPE_HEADER
 from engine.web import event, json_response, read_json
 from engine.worker import Worker
+
+# Each write wakes three processes that compete with decoding for cores, so tokens that come faster
+# than anyone can see are sent together.
+FRAME_SECONDS = 1 / 30
 
 Reports = list[tuple[Job, Progress | Piece | Finished]]
 
@@ -78,8 +83,17 @@ class Generation:
 
     async def _run(self, shape: Shape) -> AsyncGenerator[Reports, None]:
         mailbox = Mailbox[tuple[Job, Report]]()
+        wants_progress = shape.options.return_progress
+        can_wait = FRAME_SECONDS if shape.options.stream else math.inf
+
+        def post(job: Job, report: Report) -> None:
+            if isinstance(report, Piece):
+                mailbox.post((job, report), can_wait=can_wait if job.usage.generated > 1 else 0)
+            elif wants_progress or not isinstance(report, Progress):
+                mailbox.post((job, report))
+
         for job in shape.jobs:
-            job.report = lambda job, report: mailbox.post((job, report))
+            job.report = post
         self._worker.loop.submit(shape.jobs)
         try:
             while not shape.is_complete:

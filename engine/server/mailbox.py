@@ -1,6 +1,8 @@
 """Carries items from other threads to one reader on the event loop."""
 
 import asyncio
+import math
+import time
 from collections import deque
 from typing import Generic, TypeVar
 
@@ -15,11 +17,13 @@ class Mailbox(Generic[T]):
         self._loop = asyncio.get_running_loop()
         self._arrived = asyncio.Event()
         self._is_waking = False
+        self._last_woken = -math.inf
 
-    def post(self, item: T) -> None:
+    def post(self, item: T, *, can_wait: float = 0.0) -> None:
+        """Within `can_wait` seconds of the last delivery, the item travels with the next one."""
         self._items.append(item)
-        if not self._is_waking:
-            self._is_waking = True
+        if not self._is_waking and (now := time.monotonic()) - self._last_woken >= can_wait:
+            self._is_waking, self._last_woken = True, now
             self._loop.call_soon_threadsafe(self._arrived.set)
 
     async def take_all(self) -> list[T]:

@@ -134,6 +134,8 @@ class _State(Collector):
     def collect(self) -> Iterator[Metric]:
         queued = len(self._dispatcher.queue)
         yield GaugeMetricFamily("warmslot_queued_requests", "Requests waiting", queued)
+        tasks = len(asyncio.all_tasks())
+        yield GaugeMetricFamily("warmslot_tasks", "Tasks on the gateway's event loop", tasks)
         if self._redis:
             yield GaugeMetricFamily("warmslot_redis_up", "Whether Redis answers", self._redis.is_up)
         yield from self._backends()

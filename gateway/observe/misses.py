@@ -1,7 +1,7 @@
 """Says why a prompt's tokens had to be computed. It remembers hashes, and never text.
 
-Each conversation is hashed exactly, and again through a few blurs, such as with every digit the
-same. Where a blurred history reaches further than the exact one, the blur names what changed.
+Each conversation is hashed exactly, and again through a few blurs, such as without its
+digits. Where a blurred history reaches further than the exact one, the blur names what changed.
 """
 
 import re
@@ -17,7 +17,7 @@ from gateway.conversation import Outline, leading_system
 from gateway.lru import Lru
 from gateway.routing.ticket import Placement
 
-REMEMBERED_HASHES = 200_000
+REMEMBERED_HASHES = 40_000  # about the last 5,000 turns
 NEW_TEXT = "new_text"
 FIRST_SEEN = "first_seen"
 EVICTED = "evicted"
@@ -27,7 +27,6 @@ DIVERGED = "diverged"
 CACHE_OFF = "cache_off"
 CAUSES = (NEW_TEXT, FIRST_SEEN, EVICTED, PLACED_ELSEWHERE, NO_CHECKPOINT, DIVERGED, CACHE_OFF)
 
-DIGITS = re.compile(rb"[0-9]+")
 THINKING = re.compile(rb"<think>.*?(</think>\s*|\Z)", re.DOTALL)
 
 
@@ -44,7 +43,7 @@ def _sorted_tools(number: int, part: bytes) -> bytes:
 BLURS: dict[str, Callable[[int, bytes], bytes]] = {
     "tools_reordered": _sorted_tools,
     "thinking_removed": lambda _, part: THINKING.sub(b"", part),
-    "digits_changed": lambda _, part: DIGITS.sub(b"0", part),
+    "digits_changed": lambda _, part: part.translate(None, b"0123456789"),
 }
 
 

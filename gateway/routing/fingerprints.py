@@ -24,7 +24,7 @@ from gateway.calls import Call
 from gateway.conversation import Outline
 from gateway.lru import Lru
 
-REMEMBERED_BLOCKS = 500_000
+REMEMBERED_BLOCKS = 250_000
 TOKENIZE_SECONDS = 10
 USUAL_TOKENS_PER_BYTE = 0.3
 
@@ -108,7 +108,7 @@ class Fingerprints:
             if tokens is None:
                 return _hashed(root, _stand_in(b"".join(outline.parts[: part + 1])))
             known = _hashed(root, tokens)
-            self._known.put(key, known, len(known.blocks) + 4)
+            self._known.put(key, known, len(known.blocks) + 32)
             return known
 
         if known := self._known.get(key):
