@@ -36,9 +36,8 @@ class Drafter:
     def __init__(self) -> None:
         # How often a match of each length foretold the next token, within a reply and at its
         # opening. Longer ones do so more often.
-        lengths = np.tile(np.arange(LONGEST_MATCH + 1), (2, 1))
-        self._tries = np.full(lengths.shape, 4.0)
-        self._hits = self._tries * lengths / (lengths + 3)
+        self._rates = [[n / (n + 3) for n in range(LONGEST_MATCH + 1)] for _ in range(2)]
+        self._tries = [[4.0] * (LONGEST_MATCH + 1) for _ in range(2)]
 
     def open(self, prompt: Tokens) -> Guess | None:
         guess = _longest_match(prompt)
@@ -47,10 +46,10 @@ class Drafter:
     def follow(self, guess: Guess | None, tokens: Tokens) -> Guess | None:
         """Score `guess` against the newest token, drafted or not, and make the next guess."""
         if guess:
-            is_right = tokens[guess.position] == tokens[-1]
-            cell = (int(guess.is_opening), guess.matched)
-            self._tries[cell] = MEMORY * self._tries[cell] + 1
-            self._hits[cell] = MEMORY * self._hits[cell] + is_right
+            is_right = tokens.item(guess.position) == tokens.item(-1)
+            rates, tries = self._rates[guess.is_opening], self._tries[guess.is_opening]
+            tries[guess.matched] = MEMORY * tries[guess.matched] + 1
+            rates[guess.matched] += (is_right - rates[guess.matched]) / tries[guess.matched]
             if is_right and guess.matched == LONGEST_MATCH:
                 return Guess(guess.position + 1, LONGEST_MATCH)
         return _longest_match(tokens)
@@ -60,9 +59,10 @@ class Drafter:
         guess, chances, chance = candidate.guess, [], 1.0
         if guess is None:
             return []
-        rates = (self._hits / self._tries).tolist()
         for step in range(min(candidate.most, LONGEST_DRAFT)):
-            chance *= rates[guess.is_opening and not step][min(guess.matched + step, LONGEST_MATCH)]
+            chance *= self._rates[guess.is_opening and not step][
+                min(guess.matched + step, LONGEST_MATCH)
+            ]
             if chance < least:
                 break
             chances.append(chance)
@@ -71,6 +71,8 @@ class Drafter:
     def lengths(self, candidates: Sequence[Candidate], room: int, cost: DecodeCost) -> list[int]:
         """The draft lengths that should give a decode step the most tokens a second."""
         options = [(c, n) for n, one in enumerate(candidates) for c in self.chances(one)]
+        if not options:
+            return [0] * len(candidates)
         options.sort(key=lambda option: -option[0])
         size, attended = len(candidates), sum(candidate.context for candidate in candidates)
         expected = float(size)
@@ -93,12 +95,15 @@ def draft(guess: Guess, tokens: Tokens, length: int) -> Tokens:
 
 
 def _longest_match(tokens: Tokens) -> Guess | None:
-    ends = np.flatnonzero(tokens[:-1] == tokens[-1])
-    guess = None
+    """The latest of the longest. Each search goes on from where the one before it stopped."""
+    data, width = tokens.tobytes(), tokens.itemsize
+    end, guess = len(data) - width, None
     for matched in range(1, LONGEST_MATCH + 1):
-        if not len(ends):
+        ending = data[-matched * width :]
+        while (start := data.rfind(ending, 0, end)) > 0 and start % width:
+            end = start + len(ending) - 1
+        if start < 0:
             break
-        guess = Guess(int(ends[-1]) + 1, matched)
-        ends = ends[ends >= matched]
-        ends = ends[tokens[ends - matched] == tokens[-1 - matched]]
+        end = start + len(ending)
+        guess = Guess(end // width, matched)
     return guess

@@ -1,5 +1,6 @@
 """From a row of logits to the next token of one reply."""
 
+import math
 import secrets
 import time
 from typing import NamedTuple
@@ -51,7 +52,8 @@ class Sampler:
 
     def sample(self, logits: Logits) -> int:
         """Choose a token and remember it. Overwrites `logits`."""
-        logits[self._biased] += self._biases
+        if len(self._biased):
+            logits[self._biased] += self._biases
         if self._constraint:
             self._constraint.mask(logits)
         token = self._choose(logits)
@@ -65,11 +67,11 @@ class Sampler:
 
     def _choose(self, logits: Logits) -> int:
         best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
+        if not math.isfinite(logits.item(best)):
             raise RequestError("No token is allowed by the grammar, logit_bias and ignore_eos.")
         token = self._chain.choose(logits) if self._chain else best
         # Extreme settings can overflow a sampler into choosing a token that was ruled out.
-        return token if token >= 0 and np.isfinite(logits[token]) else best
+        return token if token >= 0 and math.isfinite(logits.item(token)) else best
 
     def _obey(self, grammar: Gbnf, token: int, logits: Logits) -> int:
         started = time.perf_counter()

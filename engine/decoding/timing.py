@@ -13,8 +13,8 @@ class DecodeCost:
     """
 
     def __init__(self) -> None:
-        self._moments = np.zeros((4, 4))
-        self._targets = np.zeros(4)
+        self._moments = np.zeros((5, 5))
+        self._unfitted: list[tuple[float, ...]] = []
         self._weights = [1.0, 1.0, 0.0, 0.0]
         self._steps = 0
 
@@ -26,14 +26,17 @@ class DecodeCost:
     def observe(self, size: int, attended: int, seconds: float) -> None:
         if self._steps > REFIT_EVERY:
             seconds = min(seconds, 3 * self.predict(size, attended) + 1e-3)  # a hiccup is no trend
-        features = np.array([size == 1, size > 1, size, attended / 1000])
-        self._moments = MEMORY * self._moments + np.outer(features, features)
-        self._targets = MEMORY * self._targets + features * seconds
-        if self._steps % REFIT_EVERY == 0 or self._steps < REFIT_EVERY:
-            # The ridge makes a shape that has not been seen lately look cheap, so it gets tried.
-            weights = np.linalg.solve(self._moments + 0.01 * np.eye(4), self._targets)
-            self._weights = weights.tolist()
+        self._unfitted.append((size == 1, size > 1, size, attended / 1000, seconds))
         self._steps += 1
+        if self._steps % REFIT_EVERY == 0 or self._steps < REFIT_EVERY:
+            self._refit()
+
+    def _refit(self) -> None:
+        rows, self._unfitted = np.array(self._unfitted), []
+        self._moments = MEMORY ** len(rows) * self._moments + rows.T @ rows
+        # The ridge makes a shape that has not been seen lately look cheap, so it gets tried.
+        weights = np.linalg.solve(self._moments[:4, :4] + 0.01 * np.eye(4), self._moments[:4, 4])
+        self._weights = weights.tolist()
 
 
 class PrefillSpeed:

@@ -63,8 +63,10 @@ class Context:
         outputs = sum(run.outputs for run in runs)
         if not outputs:
             return []
-        shape = (outputs, self._model.vocabulary.size)
-        return list(np.ctypeslib.as_array(llama.llama_get_logits(self._handle), shape))
+        width = self._model.vocabulary.size
+        first = llama.llama_get_logits(self._handle).contents
+        memory = (ctypes.c_float * (outputs * width)).from_address(ctypes.addressof(first))
+        return list(np.frombuffer(memoryview(memory), np.float32).reshape(outputs, width))
 
     def embed(self, texts: Sequence[Tokens]) -> list[NDArray[np.float32]]:
         """One pooled vector for each text."""
@@ -167,7 +169,7 @@ class _Batch:
         )
 
     def fill(self, runs: Sequence[Run]) -> llama.llama_batch:
-        self._outputs[:] = 0
+        self._outputs[: self._batch.n_tokens] = 0
         end = 0
         for run in runs:
             start, end = end, end + len(run.tokens)
