@@ -18,7 +18,13 @@ from engine.chat import limits, schemas
 from engine.errors import Json, RequestError
 
 TOOL_NAME = re.compile(r"[\w.:/-]+")
-TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+TEXT_FIELDS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "tool_reference": "name",
+}
 
 Schema = Annotated[Json, AfterValidator(schemas.within_limits)]
 

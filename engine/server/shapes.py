@@ -99,11 +99,11 @@ class _OpenAi(Shape):
         elif isinstance(report, Piece) and self.options.timings_per_token:
             extras = {"timings": timings(job.usage)}
         chunks = [
-            self._head
-            | {"choices": [{"index": job.choice, "finish_reason": None} | choice]}
-            | extras
+            self._head | {"choices": [{"index": job.choice, "finish_reason": None} | choice]}
             for choice in self._choices(job, report)
         ]
+        if chunks:
+            chunks[-1] |= extras
         if self.is_complete and self.options.stream_options.include_usage:
             chunks.append(self._head | {"choices": []} | self._totals())
         elif self.is_complete:

@@ -212,7 +212,16 @@ def split_prompts(prompt: Any) -> list[Any]:
     if prompt is None:
         raise RequestError("prompt: Field required", param="prompt")
     is_batch = isinstance(prompt, list) and prompt and not any(type(item) is int for item in prompt)
-    return list(prompt) if is_batch else [prompt]
+    return [*map(_unwrapped, prompt if is_batch else [prompt])]
+
+
+def _unwrapped(prompt: Any) -> Any:
+    """llama.cpp's form of a prompt that may come with media."""
+    if not (isinstance(prompt, dict) and "prompt_string" in prompt):
+        return prompt
+    if prompt.get("multimodal_data"):
+        raise RequestError("prompt: this model reads text only", param="prompt")
+    return prompt["prompt_string"]
 
 
 def _model_defaults(model: Model) -> Json:

@@ -41,6 +41,19 @@ def test_text_and_native_completions_agree(served):
     assert (native[-1]["stop"], native[-1]["stop_type"]) == (True, "limit")
 
 
+def test_llama_servers_own_forms_of_a_request_work(served):
+    wrapped = {"prompt_string": "Once"}
+    assert complete(served, prompt=wrapped)["content"] == complete(served)["content"]
+    with_image = post(served, "/completion", {"prompt": wrapped | {"multimodal_data": ["AA=="]}})
+    assert "text only" in with_image.json()["error"]["message"]
+
+    found = user([{"type": "tool_reference", "name": "search"}])
+    assert chat(served, [found]).text == chat(served, [user("search")]).text
+
+    role, token, *_ = stream(served, CHAT, HELLO | GREEDY | {"timings_per_token": True})
+    assert "timings" not in role and token["timings"]["predicted_n"] >= 1
+
+
 def test_any_model_name_is_served_while_there_is_one_model(served):
     assert chat(served, [user("Hi")], model="gpt-4o").body["model"] == "full"
     assert [model["id"] for model in json.loads(served.get("/v1/models"))["data"]] == ["full"]
