@@ -21,6 +21,7 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 MAX_GRAMMAR_LENGTH = 256 * 1024
 MAX_LOGIT_BIASES = 16384
+MAX_BIASED_TEXT_LENGTH = 256
 
 SAMPLER_ORDER = (
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
@@ -31,6 +32,7 @@ Count = Annotated[int, Field(ge=-1, lt=2**31)]
 Real = Annotated[float, Field(ge=-1e6, le=1e6)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(ge=1e-6, le=1e6)]
+BiasedText = Annotated[str, Field(max_length=MAX_BIASED_TEXT_LENGTH)]
 
 
 def _listed(value: Any) -> Any:
@@ -86,7 +88,7 @@ class SamplingOptions(Fields):
     adaptive_decay: Annotated[float, Field(ge=0, le=0.99)] = 0.9
     samplers: Annotated[tuple[str, ...], Field(max_length=32)] = SAMPLER_ORDER
     logit_bias: Annotated[
-        list[tuple[int | str, bool | Real]],
+        list[tuple[BiasedText | int, bool | Real]],
         BeforeValidator(_bias_pairs),
         Field(max_length=MAX_LOGIT_BIASES),
     ] = []
@@ -119,7 +121,7 @@ class GenerationOptions(SamplingOptions):
         BeforeValidator(_listed),
         Field(max_length=MAX_STOP_STRINGS),
     ] = []
-    logprobs: bool | Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = False
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     n_probs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     stream: bool = False

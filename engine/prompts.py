@@ -28,6 +28,8 @@ class Prompts:
     def __init__(self, vocabulary: Vocabulary, template: str, context: int) -> None:
         self._vocabulary = vocabulary
         self._context = context
+        self.ample_characters = max(2**20, context * CHARACTERS_PER_TOKEN_AT_MOST)
+        """Enough of a text to fill the context."""
         special = vocabulary.special_tokens
         self._control = {text: t for text, t in special.items() if t in vocabulary.control_tokens}
         # llama.cpp parses added tokens in any text. Those that the template uses are structure.
@@ -60,7 +62,7 @@ class Prompts:
         return prompt.replace(self._mark, "").replace(self._split_mark, "")
 
     def chat(self, prompt: str, scope: str) -> Tokens:
-        self._refuse_if_hopeless(prompt, "messages")
+        self.refuse_if_hopeless(prompt, "messages")
         vocabulary = self._vocabulary
         parts = [NO_TOKENS]
         for lead, text in self._segments(prompt):
@@ -96,11 +98,21 @@ class Prompts:
         return as_tokens(tokens)
 
     def completion(self, prompt: Any, scope: str, *, may_truncate: bool) -> Tokens:
+        if not may_truncate:
+            self.refuse_if_hopeless(prompt, "prompt")
         if not isinstance(prompt, str):
             return self.raw(prompt, "prompt", add_special=True)
-        if not may_truncate:
-            self._refuse_if_hopeless(prompt, "prompt")
         return self._recent_completion(prompt, scope)
+
+    def refuse_if_hopeless(self, prompt: Any, param: str) -> None:
+        """Megabytes take seconds to tokenize. If their start overflows, estimate the rest."""
+        items = prompt if isinstance(prompt, list) else [prompt]
+        text = "".join([item for item in items if isinstance(item, str)])
+        sample = self.ample_characters
+        if len(text) > 2 * sample:
+            count = len(self._vocabulary.tokenize(text[:sample], parse_special=True))
+            if count > self._context:
+                raise ContextOverflowError(count * len(text) // sample, self._context, param)
 
     def boundaries(self, tokens: Tokens) -> list[int]:
         """The positions of control tokens, which is where messages begin and end."""
@@ -124,14 +136,6 @@ class Prompts:
         pieces = text.replace(self._mark, "").split(self._split_mark)
         head = as_tokens([self._control[lead]] if lead else [])
         return np.concatenate([head, *(tokenize(piece, parse_special=False) for piece in pieces)])
-
-    def _refuse_if_hopeless(self, prompt: str, param: str) -> None:
-        """Megabytes take seconds to tokenize. If their start overflows, estimate the rest."""
-        sample = max(2**20, self._context * CHARACTERS_PER_TOKEN_AT_MOST)
-        if len(prompt) > 2 * sample:
-            count = len(self._vocabulary.tokenize(prompt[:sample], parse_special=True))
-            if count > self._context:
-                raise ContextOverflowError(count * len(prompt) // sample, self._context, param)
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

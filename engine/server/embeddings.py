@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal
 
@@ -22,11 +23,12 @@ from engine.worker import Loaded
 
 MAX_INPUTS = 2048
 DEFAULT_CONTEXT = 8192  # a text is one batch, whose attention mask grows with its square
-TEXTS_PER_BATCH = 64
+SEQUENCES = 64
+TEXTS_PER_BATCH = SEQUENCES - 1  # a context keeps one sequence for itself
 
 
 class EmbeddingRequest(Fields):
-    input: Any = Field(validation_alias=AliasChoices("input", "content"))
+    input: Any = Field(None, validation_alias=AliasChoices("input", "content"))
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
@@ -38,7 +40,8 @@ class Embeddings:
         self._loaded = loaded
         self._limit = min(model.trained_context, loaded.settings.ctx or DEFAULT_CONTEXT)
         self._batch = sizing.batch_tokens(on_gpu=loaded.gpu_memory is not None)
-        cells = max(self._limit, self._batch)
+        # With mean pooling, llama.cpp aborts unless a batch divides evenly among the sequences.
+        cells = math.ceil(max(self._limit, self._batch) / SEQUENCES) * SEQUENCES
         self._context = loaded.context(cells=cells, sequences=TEXTS_PER_BATCH, batch=cells)
         self._prompts = Prompts(model.vocabulary, "", self._limit)
         self._thread = ThreadPoolExecutor(1, "embed")
@@ -78,15 +81,18 @@ class Embeddings:
         )
 
     def _tokenize(self, asked: EmbeddingRequest) -> list[Tokens]:
-        inputs = split_prompts(asked.input)
+        inputs = split_prompts(asked.input, "input")
         if len(inputs) > MAX_INPUTS:
             raise RequestError(f"input: at most {MAX_INPUTS} texts at once", param="input")
-        texts = []
+        texts, may_cut = [], asked.truncation == "auto"
         for item in inputs:
-            text = self._prompts.raw(item, "input", add_special=True, parse_special=False)
+            if may_cut and isinstance(item, str):
+                item = item[: self._prompts.ample_characters]
+            self._prompts.refuse_if_hopeless(item, "input")
+            text = self._prompts.raw(item, "input", add_special=True)
             if not len(text):
                 raise RequestError("input: a text is empty", param="input")
-            if len(text) > self._limit and asked.truncation != "auto":
+            if len(text) > self._limit and not may_cut:
                 raise ContextOverflowError(len(text), self._limit, "input")
             # The last token is the separator that some models pool from.
             texts.append(np.delete(text, slice(self._limit - 1, -1)))

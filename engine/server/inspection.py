@@ -9,7 +9,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine.errors import Json
-from engine.infill import InfillRequest, infill_prompt
 from engine.llama import library
 from engine.options import Fields, GenerationOptions
 from engine.prompts import Prompts
@@ -119,7 +118,7 @@ class Inspection:
             if "messages" in body:
                 return prompts.chat(self._submitter.prepare_turn(body).prompt, scope)
             if "input_prefix" in body:
-                return infill_prompt(self._submitter.vocabulary, InfillRequest.read(body))
+                return self._submitter.infill_tokens(body)
             return prompts.completion(
                 split_prompts(body.get("prompt"))[0], scope, may_truncate=False
             )

@@ -81,8 +81,18 @@ class Submitter:
         return self._for_prompts(prompts, body, options, scope)
 
     def for_infill(self, body: Json, scope: str) -> Submission:
-        prompt = infill_prompt(self.vocabulary, InfillRequest.read(body))
-        return self._for_prompts([prompt], body, self._options(body), scope)
+        options, whole = self._options(body), self.infill_tokens(body)
+        must_cut = options.truncation == "auto" and len(whole) >= self._context
+        prompt = self.infill_tokens(body, room=self._context * 3 // 4) if must_cut else whole
+        submission = self._for_prompts([prompt], body, options, scope)
+        for job in submission.jobs:
+            job.usage.truncated = must_cut
+        return submission
+
+    def infill_tokens(self, body: Json, room: int | None = None) -> Tokens:
+        request = InfillRequest.read(body)
+        self.prompts.refuse_if_hopeless(request.texts, "prompt")
+        return infill_prompt(self.vocabulary, request, room)
 
     def next_form(self, body: Json, reply: Json, job: Job, scope: str) -> Job | None:
         """A job for the history as the next turn will render it, if that differs from `job`'s."""
@@ -207,10 +217,10 @@ class Submitter:
         )
 
 
-def split_prompts(prompt: Any) -> list[Any]:
+def split_prompts(prompt: Any, param: str = "prompt") -> list[Any]:
     """A list with no token id of its own is several prompts."""
     if prompt is None:
-        raise RequestError("prompt: Field required", param="prompt")
+        raise RequestError(f"{param}: Field required", param=param)
     is_batch = isinstance(prompt, list) and prompt and not any(type(item) is int for item in prompt)
     return [*map(_unwrapped, prompt if is_batch else [prompt])]
 

@@ -48,8 +48,10 @@ def layer_shapes(kind: str, recurrent: bool) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def write(kind: str, path: Path, seed: int = 0) -> None:
+def write(kind: str, path: Path, seed: int = 0, metadata: dict[str, int] | None = None) -> None:
     out = gguf.GGUFWriter(path, ARCHITECTURES[kind])
+    for key, value in (metadata or {}).items():
+        out.add_uint32(key, value)
     recurrent = [kind == "hybrid" and layer % 2 == 0 for layer in range(LAYERS)]
     out.add_context_length(32768)
     out.add_embedding_length(WIDTH)
