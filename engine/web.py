@@ -12,6 +12,7 @@ from engine.settings import MAX_BODY_BYTES
 
 DONE = b"data: [DONE]\n\n"
 MAX_JSON_DEPTH = 128
+MAX_JSON_VALUES = 2_000_000
 UPLOAD_SECONDS = 60
 
 
@@ -33,14 +34,23 @@ async def read_body(request: web.Request) -> bytes:
 
 
 async def read_json(request: web.Request) -> Json:
+    data = await read_body(request)
+    _check_values(data)
     try:
-        body = orjson.loads((await read_body(request)).removeprefix(codecs.BOM_UTF8))
+        body = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.")
     _check_depth(body)
     return body
+
+
+def _check_values(data: bytes) -> None:
+    """Parsed, tiny values take 30 times their size. Each follows one of these three characters."""
+    if len(data) > MAX_JSON_VALUES and sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
+        message = f"The body has more than {MAX_JSON_VALUES} JSON values, commas in text included."
+        raise RequestError(message, status=413)
 
 
 def _check_depth(body: Json) -> None:

@@ -105,7 +105,10 @@ class Access:
 
 
 def _refusal(request: web.Request, error: RequestError) -> web.Response:
-    return refusal(dialects.dialect_of(request), error, {})
+    response = refusal(dialects.dialect_of(request), error, {})
+    if error.status in (408, 413) or request.content.exception():
+        response.force_close()  # the body was given up on, so no request can follow it
+    return response
 
 
 def _origin_of(error: Exception) -> str:
