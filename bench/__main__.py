@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from bench import overhead, replay, restart, tools, upstreams, workloads
+from bench import overhead, replay, restart, scaling, tools, upstreams, workloads
 from gateway.backends.supervisor import fetch_model
 
 
@@ -17,6 +17,7 @@ def main() -> None:
         "restart": restart.table,
         "upstreams": upstreams.table,
         "overhead": overhead.table,
+        "scaling": scaling.table,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join([*traffic, *others])}")

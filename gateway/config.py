@@ -92,7 +92,7 @@ class Upstream(Section):
     ca_file: UserPath | None = None
     team: str | None = None
     """Reserves the server, and so its whole cache, for this team."""
-    slot_files: Bytes = 8 * 2**30
+    slot_files: Bytes = 16 * 2**30
 
     @model_validator(mode="before")
     @classmethod

@@ -38,7 +38,9 @@ def read_prompts(file: Path) -> list[Json]:
     if not text.strip():
         raise StartupError(f"{file} is empty.")
     if file.suffix.lower() != ".json":
-        return [{"messages": [{"role": "system", "content": text}]}]
+        # Editors end a file with a newline, which clients may or may not send.
+        forms = dict.fromkeys([text.strip(), text])
+        return [{"messages": [{"role": "system", "content": form}]} for form in forms]
     try:
         parsed = orjson.loads(text)
         items = parsed if isinstance(parsed, list) else [parsed]

@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from aiohttp import web
@@ -42,6 +42,10 @@ async def serve(settings: WorkerSettings, until: asyncio.Event) -> None:
         await until.wait()
         await requests.finish_within(settings.drain_seconds)
         await runner.cleanup()
+        if settings.socket:  # a gateway that was killed cannot tidy up
+            with suppress(OSError):
+                settings.socket.unlink(missing_ok=True)
+                settings.socket.parent.rmdir()
 
 
 @asynccontextmanager

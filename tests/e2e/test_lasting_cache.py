@@ -120,9 +120,9 @@ def test_native_prompts_are_cut_after_n_keep(small_context):
 
 
 def test_warm_files_are_cached_from_the_start_and_on_command(models, kind, tmp_path, config):
-    (tmp_path / "listed.txt").write_text(text(7, 500))
+    (tmp_path / "listed.txt").write_text(text(7, 500).strip() + "\r\n")
     (later := tmp_path / "later.json").write_text(json.dumps([system(text(8, 500))]))
     with gateway("--model", models[kind], *config('warm = ["listed.txt"]')) as server:
         assert "worker-0" in run("warm", later, "--url", server.url).stdout
-        for seed in (7, 8):
-            assert chat(server, [system(text(seed, 500)), user("Hi")]).cached >= 500
+        for prompt in (text(7, 500).strip(), text(8, 500)):
+            assert chat(server, [system(prompt), user("Hi")]).cached >= 500

@@ -69,6 +69,13 @@ def test_sigterm_lets_a_stream_finish(models):
         assert not any(worker.is_running() for worker in workers)
 
 
+def test_a_stream_that_outlasts_the_drain_ends_in_an_error_event(models):
+    flags = ("--model", models["full"], "--drain-seconds", 0)
+    with gateway(*flags) as server, talking(server) as (_, lines):
+        server.process.send_signal(signal.SIGTERM)
+        assert "shutting down" in [line for line in lines if line][-1]
+
+
 def test_workers_exit_when_their_gateway_is_killed(models):
     with gateway("--model", models["full"], "--workers", 2) as server:
         workers = server.children

@@ -177,6 +177,7 @@ class FileKeeper(PinnedKeeper):
     async def _save(self, slot: int, note: Note, kind: str, blocks: Chain, tokens: int) -> None:
         budget = self.backend.slot_file_budget // self.backend.profile.slots
         if 2 * tokens * self._bytes_per_token > budget:
+            self.pinning.give_up()  # the server's own RAM cache may do better than losing it
             return
         number = note.ring.next_number()
         name = f"{slot}-{number}"

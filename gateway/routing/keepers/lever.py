@@ -18,6 +18,9 @@ class Lever:
             self._score = self._trust
         return self._score >= GIVE_UP_BELOW
 
+    def give_up(self) -> None:
+        self._score, self._last_judged = 0.0, time.monotonic()
+
     def judge(self, *, has_paid: bool) -> None:
         self._score += (has_paid - self._score) / 4
         self._last_judged = time.monotonic()

@@ -1,0 +1,44 @@
+import asyncio
+
+from aiohttp import web
+
+from bench import servers
+from gateway.backends import fleet as fleets
+from gateway.config import Settings
+from gateway.routing.index import Index
+
+
+async def test_each_address_of_a_name_is_a_backend_for_as_long_as_it_resolves(monkeypatch):
+    port, addresses, hosts = servers.free_port(), {"127.0.0.1", "127.0.0.2"}, set()
+
+    async def list_models(request):
+        hosts.add((request.host, request.transport.get_extra_info("sockname")[0]))
+        return web.json_response({"data": [{"id": "model"}]})
+
+    async def resolve(_):
+        return set(addresses)
+
+    app = web.Application()
+    app.add_routes([web.get("/v1/models", list_models)])
+    await (runner := web.AppRunner(app)).setup()
+    for last in (1, 2, 3):
+        await web.TCPSite(runner, f"127.0.0.{last}", port).start()
+    monkeypatch.setattr(fleets, "resolve", resolve)
+    monkeypatch.setattr(fleets, "RESOLVE_SECONDS", 0.01)
+    fleet, changed = (
+        fleets.Fleet(Settings(upstream=[f"pods.test:{port}"]), Index()),
+        asyncio.Event(),
+    )
+    fleet.on_change = changed.set
+
+    def served():
+        return {backend.name.partition("@")[2] for backend in fleet.backends}
+
+    async with fleet.running(), asyncio.timeout(10):
+        assert served() == addresses
+        addresses ^= {"127.0.0.1", "127.0.0.3"}
+        while served() != addresses:
+            changed.clear()
+            await changed.wait()
+    await runner.cleanup()
+    assert hosts == {(f"pods.test:{port}", f"127.0.0.{last}") for last in (1, 2, 3)}
