@@ -26,7 +26,7 @@ from engine.errors import Json, RequestError, StartupError
 from engine.settings import MAX_SLOTS
 
 QUANTITY = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(i?b)?", re.IGNORECASE)
-PATH_KEYS = ("model", "cache_dir", "chat_template_file", "warm")
+PATH_KEYS = ("model", "cache_dir", "chat_template_file", "warm", "ca_file")
 
 
 def _quantity(value: Any, bare_unit: int) -> int:
@@ -42,13 +42,20 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-def _home(path: Path) -> Path:
-    return path.expanduser().absolute()
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _expanded(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path} names no user's home; did you mean ~/{str(path)[1:]}?") from None
 
 
 Bytes = Annotated[int, BeforeValidator(lambda value: _quantity(value, 2**20))]
 TokenCount = Annotated[int, BeforeValidator(lambda value: _quantity(value, 1))]
-UserPath = Annotated[Path, AfterValidator(_home)]
+UserPath = Annotated[Path, AfterValidator(lambda path: _expanded(path).absolute())]
 Positive = Annotated[int, Field(gt=0)]
 Names = Annotated[list[str], NoDecode, BeforeValidator(_listed)]
 
@@ -62,7 +69,9 @@ class Section(BaseModel):
         if not isinstance(values, dict):
             return values
         values = _normal_keys(values)
-        for key in values.keys() - cls.model_fields.keys():
+        for key in sorted(values.keys() - cls.model_fields.keys()):
+            if key in Settings.model_fields:  # in TOML, a table runs on to the next one
+                raise ValueError(f"'{key}' belongs above the file's first [table]")
             nearest = difflib.get_close_matches(key, cls.model_fields, n=1, cutoff=0.4)
             hint = f"; did you mean '{nearest[0]}'?" if nearest else ""
             raise ValueError(f"unknown setting '{key}'{hint}")
@@ -148,7 +157,9 @@ class Settings(Section, BaseSettings):
     redis: SecretStr | None = Field(
         None, description="the URL of the Redis that holds the prefix map"
     )
-    overflow: Literal["error", "trim"] = Field("error", description="error or trim")
+    overflow: Annotated[Literal["error", "trim"], BeforeValidator(_lower)] = Field(
+        "error", description="error or trim"
+    )
     chat_template_file: UserPath | None = Field(None, description="replaces the model's template")
     draft: bool = Field(True, description="guess tokens from the conversation's own text")
     warm: Annotated[list[UserPath], NoDecode, BeforeValidator(_listed)] = Field(
@@ -171,7 +182,7 @@ class Settings(Section, BaseSettings):
     @field_validator("gpu_layers", mode="before")
     @classmethod
     def _all_layers(cls, value: Any) -> Any:
-        return -1 if value in ("all", "auto") else value
+        return -1 if _lower(value) in ("all", "auto") else value
 
     @field_validator("ctx", "kv_tokens")
     @classmethod
@@ -221,19 +232,25 @@ def read_text(file: Path) -> str:
 
 def _read(file: Path, text: str | None) -> Json:
     try:
-        values = _normal_keys(tomllib.loads(text or read_text(file)))
+        return _beside(file, tomllib.loads(text or read_text(file)))
     except tomllib.TOMLDecodeError as error:
         raise StartupError(f"{file} is not valid TOML: {error}") from None
 
-    def beside_file(key: str, value: Any) -> Any:
+
+def _beside(file: Path, table: Json) -> Json:
+    """The table, with its relative paths starting from the file's folder."""
+
+    def placed(key: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [beside_file(key, item) for item in value]
-        if not isinstance(value, str):
+            return [placed(key, item) for item in value]
+        if isinstance(value, dict) and key == "upstream":
+            return _beside(file, value)
+        if not (isinstance(value, str) and key in PATH_KEYS):
             return value
-        path = file.parent / Path(value).expanduser()
+        path = file.parent / _expanded(Path(value.strip()))
         return str(path) if key != "model" or path.exists() else value  # or it names a repo
 
-    return values | {key: beside_file(key, values[key]) for key in PATH_KEYS if key in values}
+    return {key: placed(key, value) for key, value in _normal_keys(table).items()}
 
 
 def _normal_keys(values: Json) -> Json:
