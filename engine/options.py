@@ -15,6 +15,7 @@ from pydantic import (
 
 from engine.errors import Json, RequestError
 
+MAX_MESSAGES = 10_000
 MAX_CHOICES = 128
 MAX_LOGPROBS = 256
 MAX_STOP_STRINGS = 256

@@ -9,6 +9,7 @@ from xxhash import xxh3_128_digest
 
 from engine.cache.blocks import BlockHash, link, root_hash
 from engine.errors import Json, RequestError
+from engine.options import MAX_MESSAGES
 
 SYSTEM_ROLES = ("system", "developer")
 # Besides the tools, these change how every message is rendered or computed.
@@ -51,6 +52,8 @@ def check_messages(body: Json) -> list[Json]:
     messages = body.get("messages")
     if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
         raise RequestError("messages: must be a list of at least one message", param="messages")
+    if len(messages) > MAX_MESSAGES:
+        raise RequestError(f"messages: at most {MAX_MESSAGES} in one request", param="messages")
     return messages
 
 

@@ -1,6 +1,5 @@
 """What one chat request may ask for. Each bound is well above what real agents send."""
 
-MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
 MAX_TOOL_NAME_CHARS = 256
 

@@ -16,6 +16,7 @@ from pydantic import (
 
 from engine.chat import limits, schemas
 from engine.errors import Json, RequestError
+from engine.options import MAX_MESSAGES
 
 TOOL_NAME = re.compile(r"[\w.:/-]+")
 TEXT_FIELDS = {
@@ -114,7 +115,7 @@ class ResponseFormat(NamedSchema):
 
 
 class ChatRequest(BaseModel):
-    messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS)
     tool_choice: NamedChoice | str = "auto"
     parallel_tool_calls: StrictBool = True

@@ -57,6 +57,10 @@ class Submitter:
         if not self.template:
             message = "This model has no chat template. Give it one with --chat-template-file."
             raise RequestError(message, param="messages")
+        match body:
+            case {"messages": list(messages)}:  # quoting and rendering megabytes takes seconds too
+                contents = [m.get("content") for m in messages if isinstance(m, dict)]
+                self.prompts.refuse_if_hopeless(contents, "messages")
         return self.chat.prepare(body, self.prompts.quote)
 
     def for_chat(self, body: Json, scope: str) -> Submission:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from engine.errors import Json
-from engine.options import MAX_STOP_LENGTH, MAX_STOP_STRINGS, Count
+from engine.options import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, Count
 from gateway.dialects import chat_request as chat
 from gateway.dialects.anthropic.content import Message, Text, chat_messages
 
@@ -52,7 +52,7 @@ class OutputConfig(BaseModel):
 
 
 class MessagesRequest(chat.ClientRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: str | list[Text] = ""
     max_tokens: Annotated[Count, Field(ge=0)] | None = None
     stop_sequences: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(

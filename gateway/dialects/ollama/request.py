@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from engine.errors import Json
-from engine.options import MAX_LOGPROBS, Count, GenerationOptions
+from engine.options import MAX_LOGPROBS, MAX_MESSAGES, Count, GenerationOptions
 from gateway import calls
 from gateway.calls import Call
 from gateway.dialects import chat_request as chat
@@ -92,7 +92,7 @@ class Message(BaseModel):
 
 
 class ChatRequest(Generation):
-    messages: list[Message] = []
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES)
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | None = Field(
         None, validation_alias=AliasChoices("tool_choice", AliasPath("options", "tool_choice"))

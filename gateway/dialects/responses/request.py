@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, field_validator
 
 from engine.errors import Json
-from engine.options import MAX_LOGPROBS, Count
+from engine.options import MAX_LOGPROBS, MAX_MESSAGES, Count
 from gateway.dialects import chat_request as chat
 from gateway.dialects.responses.items import Item, MoreTools, chat_messages
 from gateway.dialects.responses.tools import Offer, Tool, function_name, offers
@@ -43,7 +43,7 @@ class ResponsesRequest(chat.ClientRequest):
     prompt: Any = None
     background: Any = None
     instructions: str = ""
-    input: list[Item] = Field(min_length=1)
+    input: list[Item] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[Tool] = []
     tool_choice: NamedTool | AllowedTools | Literal["auto", "none", "required"] = "auto"
     parallel_tool_calls: bool = True

@@ -6,6 +6,7 @@ import pytest
 
 from engine.chat import limits
 from engine.errors import RequestError
+from engine.options import MAX_MESSAGES
 from tests.engine.chat.support import (
     FAMILIES,
     GEMMA,
@@ -156,7 +157,7 @@ def test_tools_need_a_template_that_can_call_them():
 @pytest.mark.parametrize(
     ("limit", "body_of", "param"),
     [
-        (limits.MAX_MESSAGES, lambda n: {"messages": [QUESTION] * n}, "messages"),
+        (MAX_MESSAGES, lambda n: {"messages": [QUESTION] * n}, "messages"),
         (limits.MAX_TOOLS, lambda n: {"tools": [tool(f"t{i}") for i in range(n)]}, "tools"),
         (limits.MAX_TOOL_NAME_CHARS, lambda n: {"tools": [tool("a" * n)]}, "tools.0.function.name"),
         (
