@@ -48,7 +48,7 @@ class Usage:
         self.prompt_seconds = max(self.prompt_seconds, _number(timings.get("prompt_ms")) / 1000)
         self.tiers.update({tier: _count(n) for tier, n in _object(ours.get("reused")).items()})
         self.known += _count(ours.get("known"))
-        self.slot = ours.get("slot", self.slot)
+        self.slot = slot if isinstance(slot := ours.get("slot"), int) else self.slot
         self.is_reported = True
         return True
 
@@ -58,7 +58,7 @@ def _object(value: Any) -> Json:
 
 
 def _number(value: Any) -> float:
-    return max(0, value) if isinstance(value, int | float) else 0
+    return value if isinstance(value, int | float) and 0 <= value < 2**31 else 0
 
 
 def _count(value: Any) -> int:

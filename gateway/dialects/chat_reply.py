@@ -41,6 +41,16 @@ class Timings(BaseModel):
     predicted_ms: Milliseconds | None = None
 
 
+class Row(BaseModel):
+    index: int = 0
+    embedding: list[float]
+
+
+class Vectors(BackendReply):
+    data: list[Row] = Field(min_length=1)
+    usage: Usage = Usage()
+
+
 class _CallDelta(BaseModel):
     index: int | None = None
     id: str | None = None

@@ -10,6 +10,7 @@ from engine.web import event
 from gateway import calls
 from gateway.calls import Call
 from gateway.dialects.base import Dialect, Service
+from gateway.dialects.chat_reply import Vectors
 
 
 class Completion(Dialect):
@@ -54,7 +55,8 @@ class Embedding(Completion):
         return Call(calls.EMBEDDINGS, {"model": self.body.get("model"), "input": texts})
 
     def reply(self, whole: Any) -> Any:
-        return [{"index": row["index"], "embedding": [row["embedding"]]} for row in whole["data"]]
+        rows = Vectors.read(whole).data
+        return [{"index": row.index, "embedding": [row.embedding]} for row in rows]
 
 
 def _child(value: Any, key: str) -> Any:

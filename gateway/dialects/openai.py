@@ -40,8 +40,9 @@ class Chat(Dialect):
         if not chunk.get("choices"):
             timings = {"timings": chunk["timings"]} if "timings" in chunk else {}
             return event(held | timings) if held else b""
-        if chunk["choices"][0].get("finish_reason"):
-            self._held = chunk
+        match chunk["choices"]:
+            case [{"finish_reason": str()}, *_]:
+                self._held = chunk
         return (event(held) if held else b"") + (b"" if self._held else event(chunk))
 
     def heartbeat(self) -> bytes:

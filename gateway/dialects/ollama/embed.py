@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from engine.errors import Json
 from engine.options import Fields
 from gateway import calls
 from gateway.calls import Call
-from gateway.dialects.chat_reply import BackendReply, Usage
+from gateway.dialects.chat_reply import Vectors
 from gateway.dialects.chat_request import present
 from gateway.dialects.ollama.base import OllamaDialect
 
@@ -18,16 +18,6 @@ class EmbedRequest(Fields):
     prompt: str = ""
     truncate: bool = True
     dimensions: Annotated[int, Field(ge=0)] = 0
-
-
-class Row(BaseModel):
-    index: int = 0
-    embedding: list[float]
-
-
-class Vectors(BackendReply):
-    data: list[Row] = Field(min_length=1)
-    usage: Usage = Usage()
 
 
 class Embed(OllamaDialect):
