@@ -2,21 +2,19 @@
 
 import math
 import secrets
-import time
 from typing import NamedTuple
 
 import numpy as np
 
 from engine.chat import Constraint
+from engine.decoding.gbnf import Grammar
 from engine.errors import RequestError
-from engine.llama.samplers import Gbnf, SamplerChain, look_back
+from engine.llama.samplers import SamplerChain, look_back
 from engine.llama.vocabulary import Vocabulary
 from engine.options import SamplingOptions
 from engine.tokens import Logits, Tokens, as_tokens
 
 RANDOM_SEED = 0xFFFFFFFF  # llama.cpp's spelling of -1
-# An ambiguous grammar gets exponentially slower with each token, on the thread that all share.
-MAX_GRAMMAR_SECONDS = 2.0
 
 
 class Logprobs(NamedTuple):
@@ -37,9 +35,10 @@ class Sampler:
         context: int,
         choice: int = 0,
         constraint: Constraint | None = None,
+        grammar: Grammar | None = None,
     ) -> None:
         self._constraint = constraint
-        self._grammar = Gbnf(vocabulary, options.grammar) if options.grammar else None
+        self._grammar = grammar
         self._biased, self._biases = _biases(vocabulary, options)
         self._chain = None
         if not _is_argmax(options):
@@ -73,14 +72,11 @@ class Sampler:
         # Extreme settings can overflow a sampler into choosing a token that was ruled out.
         return token if token >= 0 and math.isfinite(logits.item(token)) else best
 
-    def _obey(self, grammar: Gbnf, token: int, logits: Logits) -> int:
-        started = time.perf_counter()
-        if not grammar.allows(token):  # checking one token is far cheaper than masking them all
-            grammar.mask(logits)
+    def _obey(self, grammar: Grammar, token: int, logits: Logits) -> int:
+        if (forbidden := grammar.forbidden_with(token)) is not None:
+            logits[forbidden] = -np.inf
             token = self._choose(logits)
-        grammar.accept(token)
-        if time.perf_counter() - started > MAX_GRAMMAR_SECONDS:
-            raise RequestError("grammar: too ambiguous to follow in time", param="grammar")
+        grammar.accepted.append(token)
         return token
 
 

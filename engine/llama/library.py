@@ -1,6 +1,7 @@
 """Process-wide parts of llama.cpp: its log, its build and its devices."""
 
 import ctypes
+import os
 from collections import deque
 from dataclasses import dataclass
 from functools import cache
@@ -27,6 +28,8 @@ _log_callback = llama.llama_log_callback(_keep_errors)
 
 @cache
 def start() -> None:
+    # Otherwise an abort attaches gdb, whose output buries the reason and delays the restart.
+    os.environ.setdefault("GGML_NO_BACKTRACE", "1")
     llama.llama_log_set(_log_callback, ctypes.c_void_p())
     llama.llama_backend_init()
     align_scratch_buffers()

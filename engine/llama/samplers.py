@@ -70,8 +70,9 @@ class Gbnf(_NativeSampler):
         candidates, _ = self._apply(self._ids[token : token + 1], np.zeros(1, np.float32))
         return bool(np.isfinite(candidates["logit"][0]))
 
-    def mask(self, logits: Logits) -> None:
-        logits[:] = self._apply(self._ids, logits)[0]["logit"]
+    def forbidden(self) -> NDArray[np.bool_]:
+        candidates, _ = self._apply(self._ids, np.zeros(len(self._ids), np.float32))
+        return np.isneginf(candidates["logit"])
 
 
 def _samplers(

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.cache.blocks import root_hash
 from engine.chat import Chat, Constraints, Turn, json_grammar
+from engine.decoding.gbnf import Grammar, GrammarProcess
 from engine.decoding.job import Job
 from engine.decoding.reply import Reply
 from engine.decoding.sampling import Sampler
@@ -14,7 +15,7 @@ from engine.infill import InfillRequest, infill_prompt
 from engine.llama.model import Model
 from engine.options import MAX_CHOICES, GenerationOptions
 from engine.prompts import Prompts
-from engine.tokens import Tokens, common_prefix, fit_prompt
+from engine.tokens import Tokens, common_prefix, fit_prompt, kept_tokens
 from engine.worker import Worker
 
 # The GGUF keys under `general.sampling` that set a model's own defaults, and our names for them.
@@ -51,6 +52,7 @@ class Submitter:
             special=vocabulary.special_tokens,
         )
         self._worker = worker
+        self._gbnf = GrammarProcess(worker.loaded.settings.model)
         self._context = worker.sizes.context
 
     def prepare_turn(self, body: Json) -> Turn:
@@ -119,9 +121,7 @@ class Submitter:
         for prompt in prompts:
             keep = None
             if options.truncation == "auto":
-                keep = (
-                    len(prompt) if options.n_keep < 0 else options.n_keep + self.vocabulary.adds_bos
-                )
+                keep = kept_tokens(prompt, options.n_keep, self.vocabulary.adds_bos)
             fitted = fit_prompt(prompt, self._context, keep)
             for job in self._jobs(fitted, options, scope, keep, grammar):
                 job.choice, job.usage.truncated = len(jobs), len(fitted) < len(prompt)
@@ -143,6 +143,8 @@ class Submitter:
             raise RequestError(
                 "grammar: cannot be combined with a schema or tools", param="grammar"
             )
+        if options.grammar:
+            Grammar(self._gbnf, options.grammar).check()
         constraint = self._constraints.compile(grammar) if grammar else None
         # Past the limit, a reply that never ends would never be stopped by the context.
         max_tokens = options.max_tokens if options.max_tokens >= 0 else self._context
@@ -157,6 +159,7 @@ class Submitter:
                 context=self._context,
                 choice=choice,
                 constraint=constraint and constraint.copy(),
+                grammar=Grammar(self._gbnf, options.grammar) if options.grammar else None,
             )
             job = Job(
                 root,

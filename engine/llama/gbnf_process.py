@@ -1,0 +1,63 @@
+"""Follows GBNF grammars for a worker, in a process that may die.
+
+A few lines of GBNF can take llama.cpp exponential time and memory, and a call into it cannot be
+interrupted. So a timer ends this process, and the worker starts another.
+"""
+
+import pickle
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.errors import RequestError
+from engine.llama.model import Model
+from engine.llama.samplers import Gbnf
+from engine.llama.vocabulary import Vocabulary
+
+MAX_GRAMMAR_SECONDS = 2.0  # of processor time, to compile a grammar or to follow it by one token
+
+Forbidden = NDArray[np.bool_] | None
+"""A flag for every token, or None if the one that was asked about is allowed."""
+
+
+class Follower:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._grammars: dict[int, Gbnf] = {}
+
+    def follow(
+        self, key: int, source: str, accepted: list[int], token: int | None, ended: list[int]
+    ) -> Forbidden:
+        """Catch up with a reply, and check its next token. `source` comes once for each key."""
+        for old in ended:
+            self._grammars.pop(old, None)
+        if source:
+            self._grammars[key] = Gbnf(self._vocabulary, source)
+        grammar = self._grammars[key]
+        for earlier in accepted:
+            grammar.accept(earlier)
+        # Checking one token is far cheaper than checking them all.
+        return None if token is None or grammar.allows(token) else grammar.forbidden()
+
+
+def main() -> None:
+    follower = Follower(Model(Path(sys.argv[1]), gpu_layers=0, vocab_only=True).vocabulary)
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            question = pickle.load(sys.stdin.buffer)
+            signal.setitimer(signal.ITIMER_PROF, MAX_GRAMMAR_SECONDS)
+            answer: Forbidden | str
+            try:
+                answer = follower.follow(*question)
+            except RequestError as error:
+                answer = error.message
+            pickle.dump(answer, sys.stdout.buffer)
+            sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()
