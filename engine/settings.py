@@ -19,8 +19,10 @@ class WorkerSettings(BaseModel):
     port: int = 0
     key: str | None = None
     number: int = 0
-    """Which of the machine's `workers` this is. They divide its cores, memory and GPUs."""
+    """Which of its model's `workers` this is. Those of all `models` divide the machine."""
     workers: int = 1
+    models: int = 1
+    other_weight_bytes: int = 0
     threads: int | None = None
     slots: int | None = None
     gpu_layers: int = -1

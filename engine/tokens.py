@@ -28,6 +28,11 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
     return position if differs[position] else length
 
 
+def kept_tokens(prompt: Tokens, n_keep: int, bos_tokens: int) -> int:
+    """llama.cpp's `n_keep` does not count the BOS token, and -1 is the whole prompt."""
+    return len(prompt) if n_keep < 0 else n_keep + bos_tokens
+
+
 def fit_prompt(prompt: Tokens, context: int, keep: int | None) -> Tokens:
     """Cut after the first `keep` tokens, in steps so large that the next request cuts the same."""
     if len(prompt) < context:

@@ -22,7 +22,7 @@ from engine.decoding.loop import DecodeLoop
 from engine.errors import Json
 from engine.identity import identity
 from engine.llama import library
-from engine.llama.context import Context
+from engine.llama.context import Context, LlamaError
 from engine.llama.model import Model
 from engine.settings import WorkerSettings
 
@@ -46,7 +46,9 @@ class Loaded:
 
 def load(settings: WorkerSettings) -> Loaded:
     """A lone worker spreads over all the GPUs. Several take one each, in turn."""
-    threads = settings.threads or max(1, machine.usable_cores() // settings.workers)
+    threads = settings.threads or max(
+        1, machine.usable_cores() // (settings.workers * settings.models)
+    )
     gpus = library.gpus() if settings.gpu_layers else []
     if not gpus:
         model = Model(settings.model, gpu_layers=settings.gpu_layers)
@@ -56,10 +58,15 @@ def load(settings: WorkerSettings) -> Loaded:
     model = Model(
         settings.model, gpu_layers=settings.gpu_layers, gpu=own[0].index if len(own) == 1 else None
     )
+    if not 0 <= settings.gpu_layers <= model.layers:  # the output counts as one more layer
+        # The CPU only looks up embeddings, and a team of threads would wait for its slowest member.
+        threads = settings.threads or 1
 
     def free_memory() -> int:
         now = library.gpus()
-        share = sum(gpu.total_bytes for gpu in own) // neighbours - model.weight_bytes
+        weights = int(model.weight_bytes * sizing.offloaded_share(settings, model))
+        whole = sum(gpu.total_bytes for gpu in own) // neighbours
+        share = (whole - weights - settings.other_weight_bytes) // settings.models
         return min(share, sum(now[gpu.index].free_bytes for gpu in own))
 
     return Loaded(settings, model, threads, " + ".join(gpu.name for gpu in own), free_memory)
@@ -73,10 +80,9 @@ class Worker:
         gpu_memory = loaded.gpu_memory() if loaded.gpu_memory else None
         self.sizes = sizes = sizing.fit(settings, model, self.footprint, gpu_memory)
         self.is_stateful = self.footprint.state_bytes > 0
-        cells = sizes.pool + BLOCK_TOKENS  # a block on its way in, or a batch's padding
         # Some models switch to other position frequencies in a context past their original one.
         original = int(model.architecture_value("rope.scaling.original_context_length") or 0)
-        self._fewest_cells = original + 1 if cells > original else 0
+        self._fewest_cells = original + 1 if sizes.cells > original else 0
         self.identity = identity(
             settings.model,
             settings.cache_dir,
@@ -98,7 +104,7 @@ class Worker:
             not model.is_recurrent,
             settings.draft,
         )
-        context = loaded.context(cells=cells, sequences=sizes.slots, batch=sizes.batch)
+        context = loaded.context(cells=sizes.cells, sequences=sizes.slots, batch=sizes.batch)
         pool = Pool(context, sizes.slots, sizes.pool)
         cache = PrefixCache(context, pool, self.tiers, publish, is_stateful=self.is_stateful)
         lane = Lane(context, cache, self._tuning, self.totals)
@@ -107,6 +113,11 @@ class Worker:
     def _open_deterministic(self, job: Job) -> DeterministicLane:
         needed = min(self.sizes.context, len(job.tokens) + job.max_tokens) + BLOCK_TOKENS
         cells = max(needed, self._fewest_cells)
+        if (
+            not self.loaded.gpu_memory
+            and cells * self.footprint.cell_bytes > machine.available_memory()
+        ):
+            raise LlamaError("set a lower max_tokens")  # the kernel would kill us, not refuse
         context = self.loaded.context(cells=cells, sequences=1, batch=BLOCK_TOKENS)
         return DeterministicLane(
             context, self.tiers, self._tuning, self.totals, is_stateful=self.is_stateful

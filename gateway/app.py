@@ -99,7 +99,7 @@ class Gateway:
             stack.push_async_callback(tasks.cancel)
             tasks.spawn(self.dispatcher.run())
             if self._warm_prompts:
-                await self._warming.warm_new_backends(self._warm_prompts)
+                await self._warming.warm_what_is_new(self._warm_prompts)
                 tasks.spawn(self._warming.keep_warm(self._warm_prompts))
             self.is_ready = True
             yield

@@ -8,7 +8,7 @@ from pydantic import StrictBool
 
 from engine.errors import ContextOverflowError, Json, RequestError
 from engine.options import Count, Fields
-from engine.tokens import fit_prompt
+from engine.tokens import fit_prompt, kept_tokens
 from gateway import calls, rewrites, trimming
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
@@ -21,6 +21,8 @@ from gateway.routing.ticket import Ticket
 
 # Clients cannot choose a slot, shift KV, or read a server's debugging output.
 FORBIDDEN_FIELDS = {"id_slot", "slot_id", "n_cache_reuse", "verbose"}
+# Tokenizers go by these, so a stray one would have them describe a prompt that is never sent.
+PROMPT_FIELDS = {calls.CHAT: "messages", calls.INFILL: "input_prefix"}
 
 
 class GatewayOptions(Fields):
@@ -40,6 +42,8 @@ class Intake:
         self._models = models
 
     async def ticket(self, user: User, call: Call) -> Ticket:
+        if call.generates:
+            await self._models.load_if_guarded(user, call.body.get("model"))
         call, model, backends = self.prepare(user, call)
         if call.generates and call.body.get("truncation") == "auto":
             with suppress(BackendError):  # then the backend that takes it has the last word
@@ -51,7 +55,10 @@ class Intake:
     def prepare(self, user: User, call: Call) -> tuple[Call, str, list[Backend]]:
         task = "embedding" if call.path == calls.EMBEDDINGS else "completion"
         model = self._models.resolve(user, call.body.get("model"), task)
-        body = {key: value for key, value in call.body.items() if key not in FORBIDDEN_FIELDS}
+        dropped = FORBIDDEN_FIELDS | {
+            key for path, key in PROMPT_FIELDS.items() if path != call.path
+        }
+        body = {key: value for key, value in call.body.items() if key not in dropped}
         if call.generates:
             body |= self._generation_fields(call)
         call = replace(call, body=body)
@@ -72,6 +79,12 @@ class Intake:
         fields: Json = {"cache_prompt": options.cache_prompt}
         if options.stream and call.path in (calls.CHAT, calls.TEXT):
             fields["stream_options"] = options.stream_options | {"include_usage": True}
+        match call.body:  # llama-server takes a named tool for "auto"
+            case {
+                "tools": [{"function": {"name": only}}],
+                "tool_choice": {"function": {"name": named}},
+            } if only == named:
+                fields["tool_choice"] = "required"
         if options.truncation is None and self._settings.overflow == "trim":
             fields["truncation"] = "auto"
         return fields
@@ -99,7 +112,7 @@ class Intake:
             return call
         n_keep = GatewayOptions.read(call.body).n_keep
         bos = len(await tokenizer.tokens({"prompt": ""}, user.scope))
-        fitted = fit_prompt(tokens, context, len(tokens) if n_keep < 0 else n_keep + bos)
+        fitted = fit_prompt(tokens, context, kept_tokens(tokens, n_keep, bos))
         if dropped := len(tokens) - len(fitted):
             return replace(
                 call, body=call.body | {"prompt": fitted.tolist()}, dropped_tokens=dropped

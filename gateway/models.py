@@ -1,8 +1,11 @@
 """Which backends may serve a request: by its model, its user and what it asks for."""
 
+from contextlib import suppress
+
 from engine.errors import RequestError
 from gateway import calls
 from gateway.backends.backend import Backend
+from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet
 from gateway.calls import Call
 from gateway.config import Settings
@@ -28,7 +31,12 @@ class Models:
         models: dict[str, list[Backend]] = {}
         for backend in self._fleet.backends:
             if backend.team is None or backend.team == user.team:
-                models.setdefault(backend.profile.model, []).append(backend)
+                name, size = backend.profile.model, backend.profile.parameters
+                if size and any(
+                    b.profile.parameters not in (0, size) for b in models.get(name, ())
+                ):
+                    name = f"{name}-{size}"  # two unrelated files, both called model.gguf, say
+                models.setdefault(name, []).append(backend)
         return models
 
     def resolve(self, user: User, name: object, task: str = "completion") -> str:
@@ -47,6 +55,17 @@ class Models:
             return choices[0]
         message = f"model: there is no {name[:200]!r}. The models are: {', '.join(models)}"
         raise RequestError(message, param="model", status=404, code="model_not_found")
+
+    async def load_if_guarded(self, user: User, name: object) -> None:
+        """A router's model can be guarded only once it is loaded, so loading comes first."""
+        if not self._keyring.has_many_scopes:
+            return
+        for backend in self.of(user)[self.resolve(user, name)]:
+            profile = backend.profile
+            if profile.is_routed and profile.kind == "other" and self.is_guarded(backend):
+                with suppress(BackendError):
+                    await backend.client.get("/props", model=profile.remote_model)
+                    await self._fleet.recheck(backend)
 
     def candidates(self, user: User, model: str, call: Call) -> list[Backend]:
         """Those that can serve the call, whether they are up or not."""

@@ -109,6 +109,7 @@ class Relay:
             await responder.send(chunks)
             if "prompt_progress" not in chunks[-1]:
                 entry.tokens_arrived(time.monotonic())
+                placement.chunks += len(chunks)
                 placement.prefilled()
         if not has_ended:
             raise BackendError("its stream ended early")

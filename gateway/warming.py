@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import orjson
 from aiohttp import web
@@ -61,7 +61,7 @@ class Warming:
         self._intake = intake
         self._dispatcher = dispatcher
         self._keyring = keyring
-        self._warmed = WeakSet[Backend]()
+        self._warmed = WeakKeyDictionary[Backend, set[tuple[str, int]]]()
 
     async def handle(self, request: web.Request) -> web.Response:
         """`POST /warm` takes a chat request, and warms it for the caller's own scope."""
@@ -83,22 +83,29 @@ class Warming:
     async def keep_warm(self, bodies: list[Json]) -> None:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
-            await self.warm_new_backends(bodies)
+            await self.warm_what_is_new(bodies)
 
-    async def warm_new_backends(self, bodies: list[Json]) -> None:
+    async def warm_what_is_new(self, bodies: list[Json]) -> None:
         """The configured prompts are for everyone, so each scope gets its own copy."""
-        new = [b for b in self._fleet.backends if b.is_up and b not in self._warmed]
-        self._warmed.update(new)
         users = {user.scope: user for user in self._keyring.users()}.values()
-        await asyncio.gather(*(self._warm_all(backend, users, bodies) for backend in new))
+        up = (backend for backend in self._fleet.backends if backend.is_up)
+        await asyncio.gather(*(self._warm_all(backend, users, bodies) for backend in up))
 
     async def _warm_all(self, backend: Backend, users: Iterable[User], bodies: list[Json]) -> None:
-        for user, body in itertools.product(users, bodies):
+        done = self._warmed.setdefault(backend, set())
+        for user, (number, body) in itertools.product(users, enumerate(bodies)):
+            if (user.scope, number) in done:
+                continue
             try:
                 if backend in self._intake.prepare(user, Call(calls.CHAT, body))[2]:
                     await self._warm(user, body, backend)
-            except (RequestError, BackendError) as error:
+            except BackendError:
+                return  # until the next check
+            except RequestError as error:
+                if error.retry_after:
+                    continue
                 log.warning("cannot warm %s: %s", backend.name, error)
+            done.add((user.scope, number))
 
     async def _warm(self, user: User, body: Json, backend: Backend) -> Usage:
         messages = body["messages"]

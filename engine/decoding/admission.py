@@ -22,6 +22,7 @@ class Admission:
         self._cache = cache
         self._pool = cache.pool
         self._granule = granule
+        self._too_large: Job | None = None
         self._worth_waiting = WORTH_A_CHECKPOINT if cache.is_stateful else 1
 
     def add(self, job: Job) -> None:
@@ -43,11 +44,14 @@ class Admission:
                 return
             if self._is_awaiting(job) or (job.is_background and self._has_company()):
                 continue
+            if job is self._too_large:
+                return
             hit = self._locate(job)
             if self._finds_leader(job, hit):
                 continue
             if self.running and not self._fits(job, hit):
-                return  # later jobs may not slip past for ever
+                self._too_large = job  # until a release; and later jobs may not slip past it
+                return
             self._start(job, hit)
 
     def urgency(self, job: Job) -> int:
@@ -73,6 +77,7 @@ class Admission:
 
     def release(self, job: Job) -> None:
         self.running.remove(job)
+        self._too_large = None
         job.restoring = None
         self._cache.release(job.slot)
 

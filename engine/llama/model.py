@@ -57,6 +57,14 @@ class Model:
         return int(llama.llama_model_size(self.handle))
 
     @property
+    def parameters(self) -> int:
+        return int(llama.llama_model_n_params(self.handle))
+
+    @property
+    def layers(self) -> int:
+        return int(llama.llama_model_n_layer(self.handle))
+
+    @property
     def width(self) -> int:
         return int(llama.llama_model_n_embd_out(self.handle))
 

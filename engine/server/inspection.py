@@ -46,6 +46,7 @@ def props(loaded: Loaded, *, context: int, slots: int, capabilities: list[str]) 
         "warmslot": {
             "boot": BOOT,
             "capabilities": capabilities,
+            "parameters": loaded.model.parameters,
             "device": loaded.device,
             "trained_context": loaded.model.trained_context,
         },

@@ -45,7 +45,7 @@ class Backend:
 
     @cached_property
     def disk_owner(self) -> str | None:
-        disk = self.profile.props.get("warmslot", {}).get("disk")
+        disk = self.profile.engine.get("disk")
         return f"disk/{disk}" if disk else None
 
     @cached_property

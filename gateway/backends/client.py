@@ -1,9 +1,10 @@
 """HTTP to one server. Its refusals become RequestError, and its failures BackendError."""
 
+import asyncio
 import socket
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from engine.errors import ContextOverflowError, Json, RequestError
 
 CONNECT_SECONDS = 5
+CLOSE_SECONDS = 1
 IDLE_CONNECTION_SECONDS = 2  # each holds one of llama-server's few HTTP threads
 MAX_EVENT_BYTES = 64 * 2**20
 
@@ -41,12 +43,19 @@ class Client:
         if key:
             self._headers["Authorization"] = f"Bearer {key}"
         self._session: aiohttp.ClientSession | None = None
+        self._deadlines: set[asyncio.Timeout] = set()
 
-    async def hang_up(self) -> None:
-        """Fail every request in flight. The next one connects anew."""
+    def fail_requests(self) -> None:
+        """Closing the session would not do: aiohttp never wakes a reader in mid-body."""
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    async def close(self) -> None:
         session, self._session = self._session, None
         if session:
-            await session.close()
+            with suppress(TimeoutError):  # it waits for a frozen server to take what was sent
+                await asyncio.wait_for(session.close(), CLOSE_SECONDS)
 
     async def get(self, path: str, **query: str) -> Any:
         async with self.open("GET", path, query=query) as response:
@@ -74,22 +83,24 @@ class Client:
             "params": query,
             "allow_redirects": False,
         }
+        deadline = asyncio.timeout(None)
         try:
-            try:
-                response = await session.request(method, self.url + path, **options)
-            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
-                if session.closed or isinstance(error, aiohttp.ClientConnectorError):
-                    raise
-                # The server closed a kept-alive connection just as we used it.
-                response = await session.request(method, self.url + path, **options)
-            async with response:
-                if response.status != 200:
-                    raise as_error(await _error_body(response), response.status)
-                yield response
+            async with deadline:
+                self._deadlines.add(deadline)
+                async with await _request(session, method, self.url + path, options) as response:
+                    if response.status != 200:
+                        raise as_error(await _error_body(response), response.status)
+                    yield response
         except aiohttp.ClientError as error:
             is_cut = isinstance(error, aiohttp.ClientPayloadError)
             reason = "its answer was cut off" if is_cut else str(error) or type(error).__name__
             raise BackendError(reason) from error
+        except TimeoutError:
+            if deadline.expired():
+                raise BackendError("it stopped answering") from None
+            raise
+        finally:
+            self._deadlines.discard(deadline)
 
     def _connect(self) -> aiohttp.ClientSession:
         pooling: Json = {"limit": 0, "keepalive_timeout": IDLE_CONNECTION_SECONDS}
@@ -107,6 +118,18 @@ class Client:
             skip_auto_headers=["Accept-Encoding"],
             read_bufsize=2**18,
         )
+
+
+async def _request(
+    session: aiohttp.ClientSession, method: str, url: str, options: Json
+) -> aiohttp.ClientResponse:
+    try:
+        return await session.request(method, url, **options)
+    except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+        if session.closed or isinstance(error, aiohttp.ClientConnectorError):
+            raise
+        # The server closed a kept-alive connection just as we used it.
+        return await session.request(method, url, **options)
 
 
 async def read_json(response: aiohttp.ClientResponse) -> Any:

@@ -45,6 +45,7 @@ class Endpoint:
         self._on_change = on_change
         self._feeds: dict[Backend, asyncio.Task[None]] = {}
         self._nudged = asyncio.Event()
+        self._checking = asyncio.Lock()
 
     def nudge(self) -> None:
         """Check now instead of at the next poll."""
@@ -54,7 +55,7 @@ class Endpoint:
         try:
             for poll in itertools.count(1):
                 self._nudged.clear()
-                await self._check(probes_slots=poll % SLOT_PROBE_EVERY == 0)
+                await self.check(probes_slots=poll % SLOT_PROBE_EVERY == 0)
                 self.checked.set()
                 self._on_change()
                 with suppress(TimeoutError):
@@ -66,16 +67,17 @@ class Endpoint:
             for backend in self.backends:
                 self._retire(backend, is_gone=backend.is_supervised)
 
-    async def _check(self, *, probes_slots: bool) -> None:
+    async def check(self, *, probes_slots: bool = False) -> None:
         try:
-            async with asyncio.timeout(SILENCE_SECONDS):
-                found = await profiles(self.client)
-            await self._adopt(found, probes_slots)
+            async with self._checking:
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    found = await profiles(self.client)
+                await self._adopt(found, probes_slots)
         except BackendError as error:
             self._go_down(str(error))
         except TimeoutError:
             self._go_down("it does not answer")
-            await self.client.hang_up()
+            self.client.fail_requests()
             self.on_frozen()
         else:
             if self.problem and self.checked.is_set():
@@ -136,7 +138,10 @@ class Endpoint:
 
 
 async def _briefly(probing: Awaitable[None]) -> None:
-    """A busy llama-server answers probes only between batches. That does not make it frozen."""
-    with suppress(TimeoutError):
+    """A busy llama-server answers probes only between batches. That does not make it frozen.
+
+    And a server whose answers have another shape simply lacks what was probed for.
+    """
+    with suppress(TimeoutError, LookupError, TypeError, ValueError, AttributeError):
         async with asyncio.timeout(PROBE_SECONDS):
             await probing

@@ -47,6 +47,11 @@ class Fleet:
                 backend.is_up = False
                 endpoint.nudge()
 
+    async def recheck(self, backend: Backend) -> None:
+        for endpoint in self.endpoints:
+            if backend in endpoint.backends:
+                await endpoint.check()
+
     def is_restarting(self, backend: Backend) -> bool:
         return backend.is_supervised and not self.supervisors[backend.name].is_failing
 
@@ -60,7 +65,7 @@ class Fleet:
             finally:
                 await self._tasks.cancel()
                 await asyncio.gather(
-                    *(endpoint.client.hang_up() for endpoint in self.endpoints),
+                    *(endpoint.client.close() for endpoint in self.endpoints),
                     *(one.stop(is_ready=self.is_started) for one in self.supervisors.values()),
                 )
 
@@ -94,16 +99,16 @@ class Fleet:
         return endpoint, self._tasks.spawn(endpoint.watch())
 
     def _retire(self, endpoint: Endpoint, watching: asyncio.Task[None]) -> None:
-        async def hang_up_when_idle() -> None:
+        async def close_when_idle() -> None:
             try:
                 while any(backend.load.active for backend in endpoint.backends):  # noqa: ASYNC110
                     await asyncio.sleep(1)
             finally:
-                await endpoint.client.hang_up()
+                await endpoint.client.close()
 
         self.endpoints.remove(endpoint)
         watching.cancel()
-        self._tasks.spawn(hang_up_when_idle())
+        self._tasks.spawn(close_when_idle())
 
     async def _keep_following(self, upstream: Upstream, watched: Watched) -> None:
         while True:

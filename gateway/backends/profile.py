@@ -1,6 +1,6 @@
 """Asks a server what it is. None of these requests wakes it, loads a model or touches a slot."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 from typing import Any, Literal
 
@@ -31,7 +31,14 @@ class Profile:
     slots: int = ASSUMED_SLOTS
     capabilities: frozenset[str] = frozenset({"completion", "embedding"})
     is_routed: bool = False
+    parameters: int = 0
+    """Tells two models of one name apart, and is the same for each quantization."""
     props: Json = field(default_factory=dict, compare=False)
+
+    @property
+    def engine(self) -> Json:
+        """What only our own workers say of themselves."""
+        return dict(self.props.get("warmslot", {}))
 
 
 async def profiles(client: Client) -> list[Profile]:
@@ -67,6 +74,7 @@ def _worker(props: Json) -> Profile:
         props["default_generation_settings"]["n_ctx"],
         props["total_slots"],
         frozenset(ours["capabilities"]),
+        parameters=ours["parameters"],
         props=props,
     )
 
@@ -74,7 +82,11 @@ def _worker(props: Json) -> Profile:
 async def _routed(client: Client, entry: Json) -> Profile:
     is_loaded = entry.get("status", {}).get("value") in ("loaded", "sleeping")
     props = is_loaded and await _optional(client, "/props", model=entry["id"], autoload="false")
-    return _llama_server(props, entry, is_routed=True) if props else _other(entry["id"])
+    return (
+        _llama_server(props, entry, is_routed=True)
+        if props
+        else replace(_other(entry["id"]), is_routed=True)
+    )
 
 
 def _llama_server(props: Json, entry: Json, *, is_routed: bool = False) -> Profile:
@@ -97,6 +109,7 @@ def _llama_server(props: Json, entry: Json, *, is_routed: bool = False) -> Profi
         int(props["total_slots"]),
         frozenset(name for name, has in able.items() if has),
         is_routed,
+        int(meta.get("n_params", 0)),
         props,
     )
 

@@ -47,12 +47,15 @@ class Supervisor:
         self._process = process = await _python("engine")
         assert process.stdin and process.stdout
         process.stdin.write(self.settings.model_dump_json().encode() + b"\n")
-        line = (await process.stdout.readline()).decode(errors="replace").strip()
-        if line != "ready":
-            status = await process.wait()
-            raise StartupError(
-                line or f"{self.name} died while it loaded the model (status {status})."
-            )
+        reason = ""
+        async for line in process.stdout:
+            if line == b"ready\n":
+                return
+            reason = line.decode(errors="replace").strip()
+        status = await process.wait()
+        raise StartupError(
+            reason or f"{self.name} died while it loaded the model (status {status})."
+        )
 
     async def keep_running(self, on_restart: Callable[[], None]) -> None:
         shortest, longest = BACKOFF_SECONDS
@@ -70,7 +73,7 @@ class Supervisor:
                 try:
                     await self.start()
                     self.problem = None
-                except StartupError as error:
+                except (StartupError, OSError) as error:
                     self.problem = str(error)
                 self.is_failing = self.problem is not None
             on_restart()

@@ -40,7 +40,8 @@ async def plan_workers(settings: Settings) -> list[WorkerSettings]:
 
     count = len(paths) * settings.workers
     # Weights are mapped from their files, so workers share them, and the system can page them out.
-    weights = sum(shard.stat().st_size for path in paths.values() for shard in shards(path))
+    sizes = {path: sum(shard.stat().st_size for shard in shards(path)) for path in paths.values()}
+    weights = sum(sizes.values())
     available = machine.available_memory()
     spare = max(available // 4, available - weights)
     ram = settings.cache_ram
@@ -64,6 +65,8 @@ async def plan_workers(settings: Settings) -> list[WorkerSettings]:
             model=path,
             name=display_name(spec),
             number=number,
+            models=len(paths),
+            other_weight_bytes=weights - sizes[path],
             spare_memory=spare // count,
             cache_ram=ram // count,
             cache_disk=_default_disk(settings)

@@ -93,4 +93,4 @@ async def warm(arguments: argparse.Namespace) -> None:
     except (BackendError, RequestError) as error:
         raise StartupError(f"Cannot warm through {url}: {error}") from None
     finally:
-        await gateway.hang_up()
+        await gateway.close()

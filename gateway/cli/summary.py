@@ -27,7 +27,7 @@ def summary(gateway: Gateway, port: int) -> str:
 
 
 def _describe(gateway: Gateway, backend: Backend) -> list[str]:
-    profile, ours = backend.profile, backend.profile.props.get("warmslot", {})
+    profile, ours = backend.profile, backend.profile.engine
     heading = f"{backend.name}: {profile.model}"
     if profile.kind == "other":
         return [f"{heading}, routed by its messages"]

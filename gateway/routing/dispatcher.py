@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import islice
@@ -19,10 +18,10 @@ from gateway.routing.keepers.base import Keeper, SlotTakenError
 from gateway.routing.keepers.choice import Keepers
 from gateway.routing.ledger import Ledger
 from gateway.routing.quotas import Quotas
-from gateway.routing.siting import Siting
+from gateway.routing.siting import Siting, Waiters
 from gateway.routing.ticket import Placement, Ticket
 
-LOOK_AHEAD = 16  # of each user's requests, past those that wait for one particular backend
+LOOK_AHEAD = 16  # of a user's requests for a model, past those that wait for a certain backend
 RECONSIDER_SECONDS = 0.1
 WAIT_FOR_RESTART_SECONDS = 120
 WAIT_FOR_UPSTREAM_SECONDS = 3
@@ -32,7 +31,7 @@ class Dispatcher:
     def __init__(
         self, fleet: Fleet, models: Models, index: Index, ledger: Ledger, max_queue: int
     ) -> None:
-        self.queue = FairQueue[Ticket]()
+        self.queue = FairQueue[Ticket](lambda ticket: ticket.model)
         self.keepers = Keepers(fleet, models, index, ledger)
         self.siting = Siting(index, self.keepers)
         self._fleet = fleet
@@ -127,7 +126,7 @@ class Dispatcher:
         self.siting.elsewhere = await self._ledger.elsewhere(leases)
 
     def _dispatch(self) -> None:
-        ahead = Counter[Backend]()
+        ahead = Waiters()
         for ticket in self.queue.in_order(LOOK_AHEAD):
             try:
                 backends = self._reachable(ticket)
@@ -144,7 +143,8 @@ class Dispatcher:
 
     def _reachable(self, ticket: Ticket) -> list[Backend]:
         candidates = self._models.candidates(ticket.user, ticket.model, ticket.call)
-        if up := [b for b in candidates if b.is_up and ticket.only_at in (None, b)]:
+        candidates = [backend for backend in candidates if ticket.only_at in (None, backend)]
+        if up := [backend for backend in candidates if backend.is_up]:
             ticket.stranded_since = None
             return [backend for backend in up if backend.name not in ticket.failed_at] or up
         now = time.monotonic()
@@ -174,8 +174,10 @@ class Dispatcher:
         if usage.is_reported:
             self._charge(placement, usage.computed + usage.generated - placement.to_compute)
             backend.load.time_prefill(usage.computed - usage.primed, usage.prompt_seconds)
-        elif placement.is_refused:
-            self._charge(placement, -placement.to_compute)
+        else:  # a client that hangs up early has still had about a token in each chunk
+            self._charge(
+                placement, -placement.to_compute if placement.is_refused else placement.chunks
+            )
         if ticket.outline and not placement.is_refused:
             self._fingerprints.remember(ticket.call, ticket.outline, backend, ticket.user.scope)
         keeper, _ = self._open.pop(placement)

@@ -1,9 +1,8 @@
 """The one queue. Whoever has had the fewest tokens computed, for their weight, goes next."""
 
 import heapq
-from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from gateway.keys import User
@@ -12,7 +11,9 @@ T = TypeVar("T")
 
 
 class FairQueue(Generic[T]):
-    def __init__(self) -> None:
+    def __init__(self, kind_of: Callable[[T], str]) -> None:
+        """Items of one kind that cannot start never hide those of another."""
+        self._kind_of = kind_of
         self._lines: dict[str, deque[T]] = {}
         self._served: dict[str, float] = {}
         self._clock = 0.0
@@ -37,7 +38,7 @@ class FairQueue(Generic[T]):
 
     def in_order(self, most_each: int) -> Iterator[T]:
         """Offers the items in fair order. `start` and `charge` may be called along the way."""
-        lines = {name: list(islice(line, most_each))[::-1] for name, line in self._lines.items()}
+        lines = {name: self._first(line, most_each)[::-1] for name, line in self._lines.items()}
         heap = [(self._served[name], rank, name) for rank, name in enumerate(reversed(lines))]
         heapq.heapify(heap)
         while heap:
@@ -56,3 +57,11 @@ class FairQueue(Generic[T]):
 
     def charge(self, user: User, tokens: int) -> None:
         self._served[user.name] += tokens / user.weight
+
+    def _first(self, line: deque[T], most_of_a_kind: int) -> list[T]:
+        first, seen = [], Counter[str]()
+        for item in line:
+            seen[kind := self._kind_of(item)] += 1
+            if seen[kind] <= most_of_a_kind:
+                first.append(item)
+        return first

@@ -25,6 +25,13 @@ function ops.change(owner, place, change, blocks)
   return call('EXPIRE', places_key(owner), DAY)
 end
 
+function ops.renew(owner)
+  for _, place in ipairs(call('SMEMBERS', places_key(owner))) do
+    call('EXPIRE', blocks_key(owner, place), DAY)
+  end
+  return call('EXPIRE', places_key(owner), DAY)
+end
+
 function ops.forget(owner)
   for _, place in ipairs(call('SMEMBERS', places_key(owner))) do
     call('UNLINK', blocks_key(owner, place))
@@ -79,7 +86,11 @@ end
 function ops.hold(name, serial, count, note)
   if own_entry(name).serial > serial then return 0 end
   call('HSET', lease_key(name), replica, cjson.encode({ serial = serial, count = count }))
-  if note == '' then call('DEL', note_key(name)) else call('SET', note_key(name), note, 'EX', DAY) end
+  if note == '' then
+    call('DEL', note_key(name))
+  elseif note then
+    call('SET', note_key(name), note, 'EX', DAY)
+  end
   return call('EXPIRE', lease_key(name), DAY)
 end
 

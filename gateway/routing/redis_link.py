@@ -22,6 +22,7 @@ KEY_PREFIX = "{warmslot}"
 ANSWER_SECONDS = 0.25
 WRITE_SECONDS = 3.0
 HEARTBEAT_SECONDS = 1.0
+RENEW_SECONDS = 3600
 OPERATIONS_PER_WRITE = 64
 FAILURES = (RedisError, RedisClusterException, OSError, TimeoutError)
 
@@ -39,6 +40,7 @@ class RedisLink:
         """How many of the `told` operations Redis has."""
         self.loads = "{}"
         self.on_refill: list[Callable[[], None]] = []
+        self.on_renewal: Callable[[], None] = lambda: None
         self._address = without_secrets(url)
         self._redis = connect(url)
         self._replica = secrets.token_hex(8)
@@ -57,6 +59,7 @@ class RedisLink:
             raise StartupError(f"Cannot use Redis at {self._address}: {reason}") from None
         self.is_up = True
         self._tasks.spawn(self._write_forever())
+        self._tasks.spawn(self._renew_forever())
 
     async def close(self) -> None:
         self.tell("leave")
@@ -103,6 +106,12 @@ class RedisLink:
         for (_, answer), result in zip(questions, results, strict=True):
             if not answer.done():
                 answer.set_result(result)
+
+    async def _renew_forever(self) -> None:
+        """What is still true must not expire over a quiet weekend."""
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            self.on_renewal()
 
     async def _write_forever(self) -> None:
         while True:

@@ -19,6 +19,7 @@ class RedisIndex(Index):
         self._link = link
         self._changed: dict[str, dict[str, int]] = {}
         link.on_refill.append(self._refill)
+        link.on_renewal = self._renew
 
     def change(self, owner: str, event: CacheEvent) -> None:
         super().change(owner, event)
@@ -51,6 +52,10 @@ class RedisIndex(Index):
             self._link.tell("change", owner, part.place, part.change, pack(part.blocks))
         self._changed.setdefault(owner, {})[event.place] = self._link.told
 
+    def _renew(self) -> None:
+        for owner in self.owners:
+            self._link.tell("renew", owner)
+
     def _refill(self) -> None:
         for owner, places in self._changed.items():
             for place in places:
@@ -78,6 +83,8 @@ class RedisLedger(Ledger):
             raise
         if answer is False:
             super().release(name)
+            # A release in the meantime has told Redis a count that included this lease.
+            self._link.tell("hold", name, next(self._serials), self.held[name])
             return None
         if answer is None:
             return own._replace(is_certain=False)

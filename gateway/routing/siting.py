@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from engine.cache.blocks import Chain
@@ -20,6 +21,15 @@ SHORT_PROMPT_SECONDS = 0.25
 NEAREST_FIRST = ("slot", "flight", "preamble", "ram")
 
 
+@dataclass
+class Waiters:
+    """The requests that chose to wait, in one pass over the queue."""
+
+    counts: Counter[Backend] = field(default_factory=Counter)
+    for_space: set[Backend] = field(default_factory=set)
+    """Smaller requests may not slip into these pools, or a large one would never start."""
+
+
 class Siting:
     def __init__(self, index: Index, keepers: Keepers) -> None:
         self.flights: set[Placement] = set()
@@ -27,10 +37,8 @@ class Siting:
         self._index = index
         self._keepers = keepers
 
-    def choose(
-        self, ticket: Ticket, backends: list[Backend], ahead: Counter[Backend]
-    ) -> Placement | None:
-        """None if the best thing is to wait. `ahead` counts those who already wait for each."""
+    def choose(self, ticket: Ticket, backends: list[Backend], ahead: Waiters) -> Placement | None:
+        """None if the best thing is to wait. `ahead` has those who chose that before it."""
         shared = self._shared_blocks(ticket)
         offers = [self._offer(ticket, backend, shared) for backend in backends]
         offers = [o for o in offers if o.fingerprint.tokens < o.backend.profile.context] or offers
@@ -44,11 +52,13 @@ class Siting:
         best = offers[0]
         if len(offers) > 1:
             usual = self.usual_speed(backends)
-            options = [self._option(offer, ahead[offer.backend], usual) for offer in offers]
+            options = [self._option(offer, ahead.counts[offer.backend], usual) for offer in offers]
             lengths = [best.fingerprint.tokens_in(blocks) for blocks in shared.values()]
             best = offers[planner.choose(options, best.fingerprint.tokens, lengths)]
-        if not self._can_start(best):
-            ahead[best.backend] += 1
+        if not self._fits_pool(best):
+            ahead.for_space.add(best.backend)
+        if best.backend in ahead.for_space or not self._can_start(best):
+            ahead.counts[best.backend] += 1
             return None
         best.best_anywhere = max(
             o.fingerprint.tokens_in(max(o.matches.values(), default=0)) for o in offers
@@ -84,14 +94,18 @@ class Siting:
             usable = {}
         source = max(usable, key=lambda holder: (usable[holder], _nearness(holder)), default=None)
         predicted = fingerprint.tokens_in(usable[source]) if source else 0
-        return Placement(ticket, backend, fingerprint, matches, source, predicted)
+        in_flight = fingerprint.tokens_in(usable.get(Holder(backend.owner, "flight"), 0))
+        cells = fingerprint.tokens - in_flight
+        return Placement(ticket, backend, fingerprint, matches, source, predicted, cells=cells)
 
     def _option(self, offer: Placement, ahead: int, usual_speed: float) -> planner.Option:
         backend, load, now = offer.backend, offer.backend.load, time.monotonic()
         active, backlog = self.elsewhere.loads.get(backend.owner, (0, 0.0))
         wait = load.backlog(now) + backlog
-        if not self._keepers.of(backend).has_room(self.elsewhere.leased):
-            turn = (ahead + 1) * load.request_seconds / backend.profile.slots
+        if not (
+            self._keepers.of(backend).has_room(self.elsewhere.leased) and self._fits_pool(offer)
+        ):
+            turn = (ahead + 1) * load.request_seconds / max(1, load.active)
             wait += max(turn, now - offer.ticket.arrived)  # a wait that has dragged on may go on
         is_stored = offer.source is not None and not offer.source.place.startswith(
             ("slot", "flight", "server")
@@ -103,6 +117,15 @@ class Siting:
             speed=load.measured_speed or usual_speed,
             active=load.active + active,
             churn=load.churn(now),
+        )
+
+    def _fits_pool(self, offer: Placement) -> bool:
+        """What does not fit would wait inside the worker, which knows nothing of fair shares."""
+        pool = offer.backend.profile.engine.get("kv_tokens")
+        if not (pool and offer.backend.load.active):
+            return True
+        return bool(
+            offer.cells + sum(f.cells for f in self.flights if f.backend is offer.backend) <= pool
         )
 
     def _can_start(self, offer: Placement) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import orjson
 from aiohttp import ClientResponse
 
-from engine.errors import Json, RequestError
+from engine.errors import Json
 from engine.settings import SCOPE_HEADER
 from gateway.backends.backend import Backend
 from gateway.calls import Call
@@ -55,6 +55,9 @@ class Placement:
     is_preparing: bool = False
     """Its slot is being saved, restored or primed, so others' prefixes may be about to appear."""
     is_prefilling: bool = True
+    cells: int = 0
+    """The pool space that it needs beyond what it shares with running requests."""
+    chunks: int = 0
     is_refused: bool = False
     on_progress: Callable[[], None] = lambda: None
 
@@ -67,8 +70,6 @@ class Placement:
     ) -> AbstractAsyncContextManager[ClientResponse]:
         call, backend = self.ticket.call, self.backend
         body = call.body | {"model": backend.profile.remote_model} | self.fields
-        if backend.profile.kind == "llama-server":
-            body |= _named_tool_as_required(body)
         headers = {SCOPE_HEADER: self.ticket.user.scope} | (headers or {})
         return backend.client.open("POST", call.path, orjson.dumps(body), headers=headers)
 
@@ -82,19 +83,3 @@ class Placement:
             self.is_prefilling = False
             self.backend.load.end_prefill()
             self.on_progress()
-
-
-def _named_tool_as_required(body: Json) -> Json:
-    """llama-server takes a named tool for "auto", so it is offered alone, and required."""
-    match body:
-        case {"tool_choice": {"function": {"name": str(name)}}, "tools": list(tools)}:
-            named = [t for t in tools if isinstance(t, dict) and _tool_name(t) == name]
-            if not named:
-                raise RequestError("tool_choice: names none of the tools", param="tool_choice")
-            return {"tools": named, "tool_choice": "required"}
-    return {}
-
-
-def _tool_name(tool: Json) -> object:
-    function = tool.get("function")
-    return function.get("name") if isinstance(function, dict) else None

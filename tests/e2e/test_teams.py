@@ -2,6 +2,7 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 from redis import Redis
@@ -193,3 +194,35 @@ def test_a_colleague_is_not_stuck_behind_a_hundred_requests(models, config):
         assert all(reply.result().text for reply in replies)
         order = [record["key"] for record in records(server) if record["status"] == 200]
     assert "blue" in order[:2]
+
+
+def test_shares_are_fair_when_the_pool_is_the_limit_and_not_the_slots(models, config):
+    flags = ("--model", models["full"], "--kv-tokens", 2048, *config(KEYS))
+    with gateway(*flags) as server, ThreadPoolExecutor(40) as threads:
+        for number in range(40):
+            threads.submit(chat, server, [user(text(number, 1100))], "red-1-secret", max_tokens=100)
+        eventually(lambda: server.metric("warmslot_queued_requests", "ops-secret") > 25)
+        finished_before = len(records(server))
+        chat(server, [user(text(99, 1100))], "blue-secret")
+        threads.shutdown()
+        assert [record["key"] for record in records(server)].index("blue") <= finished_before + 4
+
+
+def test_a_stray_field_cannot_make_the_guard_vouch_for_another_prompt(models, config):
+    """The guard's verdict shows as `cache_prompt: false`, which even the BOS token obeys."""
+    own = [user(text(6, 600))]
+    with (
+        llama_server(models["full"], "-np", 1) as upstream,
+        gateway("--upstream", upstream.url, *config(KEYS)) as server,
+    ):
+        chat(server, own, "blue-secret")
+        body = {"messages": own, "prompt": "<|im_start|>user\nAnother team's text", "n_predict": 1}
+        assert post(server, "/completion", body, "blue-secret").json()["timings"]["cache_n"] == 0
+
+
+def test_a_reply_that_is_hung_up_on_still_counts(models, config):
+    with gateway("--model", models["full"], *config(KEYS)) as server:
+        with talking(server, "metered-secret") as (_, lines):
+            assert len(list(islice(lines, 1000))) == 1000
+        eventually(lambda: records(server))
+        assert post(server, CHAT, HELLO, "metered-secret").status_code == 429

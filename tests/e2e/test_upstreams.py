@@ -1,6 +1,7 @@
 """Real llama-servers behind the gateway. Tokens are counted by the servers' own metrics."""
 
 import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -153,6 +154,43 @@ def test_a_stream_that_loses_its_upstream_ends_in_an_error_event(models):
         assert refusal.status_code == 503 and refusal.headers["Retry-After"]
 
 
+def test_a_frozen_upstream_or_worker_hangs_nobody(models):
+    with (
+        llama_server(models["window"]) as upstream,
+        gateway("--model", models["full"], *through(upstream)) as server,
+        talking(server, model="window") as (_, lines),
+    ):
+        upstream.process.send_signal(signal.SIGSTOP)
+        server.children[0].suspend()
+        assert chat(server, [user("Hi")], model="full", padding="x" * 2**20).text
+        assert "stopped answering" in [line for line in lines if line][-1]
+
+
+def test_unrelated_models_of_one_name_are_not_mixed(models):
+    with (
+        llama_server(models["hybrid"], "--alias", "full") as namesake,
+        llama_server(models["full"]) as same,
+        gateway("--model", models["full"], *through(same, namesake)) as server,
+    ):
+        assert len(json.loads(server.get("/v1/models"))["data"]) == 2
+        homes = {chat(server, [user(text(n, 99))], model="full").backend for n in range(6)}
+        assert homes == {"worker-0", f"127.0.0.1:{same.port}"}
+
+
+def test_a_busy_model_does_not_hold_up_another(models):
+    flags = ("--model", models["full"], "--model", models["window"], "--slots", 1)
+    with (
+        gateway(*flags) as server,
+        ThreadPoolExecutor(20) as threads,
+        talking(server, model="full", n=8),
+    ):
+        for _ in range(20):
+            threads.submit(chat, server, [user("Hi")], model="full")
+        eventually(lambda: server.metric("warmslot_queued_requests") == 20)
+        chat(server, [user("Hi")], model="window")
+        assert server.metric("warmslot_queued_requests") == 20
+
+
 def test_a_swapped_model_is_noticed(models):
     with llama_server(models["full"]) as upstream, gateway(*through(upstream)) as server:
         upstream.stop()
@@ -193,22 +231,31 @@ def test_requests_go_by_model_alias_and_default(models, config):
         assert post(remote, "/completion", {"prompt": "Hi"}).status_code == 401
 
 
-def test_a_routers_models_are_listed_without_being_loaded(models):
+TWO_SCOPES = 'keys = [{name = "a", key = "a"}, {name = "b", key = "b"}]'
+
+
+@pytest.mark.parametrize("keys", ["", TWO_SCOPES])
+def test_a_routers_models_are_listed_without_being_loaded(models, config, keys):
     port = raw.free_port()
     folder = models["full"].parent
     command = [tools.packaged_llama_server(), "--models-dir", folder, "--port", port]
-    with raw.Server(command, port, raw.is_healthy) as router, gateway(*through(router)) as server:
+    with (
+        raw.Server(command, port, raw.is_healthy) as router,
+        gateway(*through(router), *config(keys)) as server,
+    ):
 
         def loaded():
             listed = json.loads(router.get("/models"))["data"]
             return {model["id"] for model in listed if model["status"]["value"] != "unloaded"}
 
-        listed = {model["id"] for model in json.loads(server.get("/v1/models"))["data"]}
+        listed = {model["id"] for model in json.loads(server.get("/v1/models", "a"))["data"]}
         assert (listed, loaded()) == (set(tiny_models.ARCHITECTURES), set())
-        assert post(server, "/completion", {"model": "other", "prompt": "Hi"}).status_code == 404
-        chat(server, [user("Hi")], model="window")
+        assert (
+            post(server, "/completion", {"model": "other", "prompt": "Hi"}, "a").status_code == 404
+        )
+        chat(server, [user("Hi")], "a", model="window")
         assert loaded() == {"window"}
-        eventually(lambda: "chat_template" in server.get("/props?model=window"))
+        eventually(lambda: "chat_template" in server.get("/props?model=window", "a"))
 
 
 def test_tls_is_verified(models, tmp_path, config):

@@ -1,7 +1,9 @@
 import random
 
+import gguf
 import pytest
 
+from tests.support import tiny_models
 from tests.support.rig import MIB, TURN_END, letters
 
 
@@ -93,3 +95,15 @@ def test_a_pinned_prompt_outlives_newer_ones(start, tokens):
         rig.run(tokens(300))
 
     assert rig.run(prompt + tokens(5)).usage.reused["pool"] >= 300
+
+
+def test_every_slot_has_room_for_a_large_window(start, tokens, tmp_path, monkeypatch):
+    set_window = gguf.GGUFWriter.add_sliding_window
+    monkeypatch.setattr(gguf.GGUFWriter, "add_sliding_window", lambda out, _: set_window(out, 512))
+    tiny_models.write("window", model := tmp_path / "wide.gguf")
+    rig, shared = start(model, ctx=1024, kv_tokens=2048, slots=16, cache_ram=64 * MIB), tokens(600)
+    requests = [rig.submit([*shared, 10 + number], n_predict=30, n_probs=3) for number in range(16)]
+    rig.drain()
+
+    assert all(request.finished for request in requests)
+    assert max(map(rig.worst_error, requests)) < 0.005

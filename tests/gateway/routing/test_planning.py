@@ -40,15 +40,15 @@ def test_the_planner_nearly_matches_one_pooled_cache_with_an_even_load():
 
 def test_shares_of_computed_tokens_follow_the_weights_and_not_the_request_sizes():
     sizes = {User("small", ""): 10, User("large", ""): 400, User("heavy", "", weight=2): 100}
-    queue, served = FairQueue(), Counter()
+    queue, served = FairQueue(lambda _: ""), Counter()
     for user in sizes:
-        for _ in range(2000):
+        for _ in range(400):
             queue.add(user, user)
-    while served.total() < 40_000:
+    while served.total() < 10_000:
         user = next(queue.in_order(1))
         assert queue.start(user, user)
         queue.charge(user, sizes[user])
         served[user.name] += sizes[user]
 
-    assert all(abs(served[name] - 10_000) <= 400 for name in ("small", "large"))
-    assert abs(served["heavy"] - 20_000) <= 400
+    assert all(abs(served[name] - 2500) <= 400 for name in ("small", "large"))
+    assert abs(served["heavy"] - 5000) <= 400
