@@ -155,7 +155,7 @@ def test_progress_is_reported_from_the_cached_part_on(served):
         c["prompt_progress"] for c in stream(served, "/completion", body) if "prompt_progress" in c
     ]
 
-    assert steps[0]["processed"] == steps[0]["cache"] == 301
+    assert {steps[0]["processed"], *(step["cache"] for step in steps)} == {301}
     assert steps[0]["processed"] < steps[-1]["processed"] == steps[-1]["total"] == 1501
 
 
