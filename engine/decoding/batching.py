@@ -8,8 +8,9 @@ import numpy as np
 from engine.cache.pool import Pool
 from engine.decoding import scheduler
 from engine.decoding.admission import Admission
-from engine.decoding.drafting import LEAST_CHANCE, Candidate, Drafter, draft
+from engine.decoding.drafting import LEAST_CHANCE, Candidate, Drafter, Guess, draft
 from engine.decoding.job import Job
+from engine.decoding.steady import SteadyDrafts
 from engine.decoding.timing import DecodeCost, PrefillSpeed
 from engine.llama.context import Run
 
@@ -40,6 +41,7 @@ def size(batch: Batch) -> int:
 class Batcher:
     def __init__(self, jobs: Admission, pool: Pool, tuning: Tuning) -> None:
         self.drafter = Drafter() if tuning.drafts and tuning.can_rewind else None
+        self._steady = SteadyDrafts(self.drafter) if self.drafter and tuning.on_gpu else None
         self._jobs = jobs
         self._pool = pool
         self._tuning = tuning
@@ -56,6 +58,8 @@ class Batcher:
             yield self._prefills()
 
     def observe(self, batch: Batch, seconds: float) -> None:
+        if self._steady:
+            self._steady.costs.observe(size(batch), seconds)
         if all(job.is_decoding for job, _ in batch):
             attended = sum(len(run.tokens) * run.start for _, run in batch)
             self._decode_cost.observe(size(batch), attended, seconds)
@@ -68,7 +72,10 @@ class Batcher:
             return batch
         room = min(self._tuning.batch // 2, self._jobs.spare_cells()) - len(batch)
         candidates = [self._candidate(job) for job, _ in batch]
-        lengths = self.drafter.lengths(candidates, room, self._decode_cost)
+        if self._steady:
+            lengths = self._steady.lengths(candidates, room)
+        else:
+            lengths = self.drafter.lengths(candidates, room, self._decode_cost)
         return [_drafted(*item, length) for item, length in zip(batch, lengths, strict=True)]
 
     def _prefills(self, taken: int = 0) -> Batch:
@@ -115,7 +122,8 @@ class Batcher:
 
 
 def _drafted(job: Job, run: Run, length: int) -> tuple[Job, Run]:
-    if not job.guess or length <= 0:
+    if length <= 0:
         return job, run
-    tokens = np.concatenate([run.tokens, draft(job.guess, job.tokens, length)])
+    guess = job.guess or Guess(len(job.tokens) - 1, 0)  # filler
+    tokens = np.concatenate([run.tokens, draft(guess, job.tokens, length)])
     return job, run._replace(tokens=tokens, outputs=1 + length)

@@ -68,12 +68,15 @@ class Drafter:
             chances.append(chance)
         return chances
 
+    def options(self, candidates: Sequence[Candidate]) -> list[tuple[float, int]]:
+        """The chance and the sequence of every token that could be drafted, likeliest first."""
+        options = [(c, n) for n, one in enumerate(candidates) for c in self.chances(one)]
+        return sorted(options, key=lambda option: -option[0])
+
     def lengths(self, candidates: Sequence[Candidate], room: int, cost: DecodeCost) -> list[int]:
         """The draft lengths that should give a decode step the most tokens a second."""
-        options = [(c, n) for n, one in enumerate(candidates) for c in self.chances(one)]
-        if not options:
+        if not (options := self.options(candidates)):
             return [0] * len(candidates)
-        options.sort(key=lambda option: -option[0])
         size, attended = len(candidates), sum(candidate.context for candidate in candidates)
         expected = float(size)
         best_rate, best_count = expected / cost.predict(size, attended), 0

@@ -1,9 +1,12 @@
 """What batches cost on this machine, learned from the ones that have run."""
 
+from collections import deque
+
 import numpy as np
 
 MEMORY = 0.99
 REFIT_EVERY = 8
+FORGET_AFTER_STEPS = 1000
 
 
 class DecodeCost:
@@ -37,6 +40,34 @@ class DecodeCost:
         # The ridge makes a shape that has not been seen lately look cheap, so it gets tried.
         weights = np.linalg.solve(self._moments[:4, :4] + 0.01 * np.eye(4), self._moments[:4, 4])
         self._weights = weights.tolist()
+
+
+class SizeCosts:
+    """The seconds of a GPU's decode step at each size: flat, with cliffs that no line would fit."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[int, float] = {}
+        self._last_seen: dict[int, int] = {}
+        self._last_sizes = deque([0], maxlen=3)
+        self._steps = 0
+
+    def predict(self, size: int) -> float:
+        """A size that has not been seen lately looks cheap, so it gets tried."""
+        if smaller := [known for known in self._seconds if known <= size]:
+            return self._seconds[max(smaller)]
+        return 0.9 * min(self._seconds.values(), default=1.0)
+
+    def observe(self, size: int, seconds: float) -> None:
+        self._steps += 1
+        self._last_sizes.append(size)
+        if len(set(self._last_sizes)) > 1:
+            return  # the first two steps of a size pay for its graph
+        before = self._seconds.get(size, seconds)
+        self._seconds[size] = min(seconds, 1.05 * before)  # a hiccup is no trend
+        self._last_seen[size] = self._steps
+        for known in list(self._seconds):
+            if self._steps - self._last_seen[known] > FORGET_AFTER_STEPS:
+                del self._seconds[known]
 
 
 class PrefillSpeed:
