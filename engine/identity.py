@@ -17,13 +17,8 @@ def identity(model: Path, cache_dir: Path, *settings: object) -> str:
 def _digest(file: Path, remembered: Path) -> str:
     """Reading tens of gigabytes takes a while, so it is done once for each version of a file."""
     status = file.stat()
-    version = (
-        file.resolve(),
-        status.st_ino,
-        status.st_size,
-        status.st_mtime_ns,
-        status.st_ctime_ns,
-    )
+    times = (status.st_mtime_ns, status.st_ctime_ns)
+    version = (file.resolve(), status.st_ino, status.st_size, *times)
     memo = remembered / xxh3_128_hexdigest(repr(version).encode())
     with suppress(OSError, ValueError):
         if len(digest := bytes.fromhex(memo.read_text())) == xxh3_128().digest_size:

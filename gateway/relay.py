@@ -119,14 +119,6 @@ def _account(result: Any, placement: Placement) -> bool:
     """Read the usage from a final result, and add what the gateway dropped from the prompt."""
     if not isinstance(result, dict):
         raise BackendError("its answer is not an object")
-    match result:
-        case {
-            "choices": [
-                {"delta": {"reasoning_content": str()}} | {"message": {"reasoning_content": str()}},
-                *_,
-            ]
-        }:
-            placement.usage.has_thought = True
     if not placement.usage.read(result):
         return False
     call = placement.ticket.call

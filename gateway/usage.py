@@ -29,6 +29,9 @@ class Usage:
 
     def read(self, result: Json) -> bool:
         """Count a final chunk or a whole reply, correcting it in place. False for any other."""
+        match result:
+            case {"choices": [{"delta": dict(said)} | {"message": dict(said)}, *_]}:
+                self.has_thought |= bool(said.get("reasoning_content"))
         usage, timings = _object(result.get("usage")), _object(result.get("timings"))
         if not (usage or (result.get("stop") is True and timings)):
             return False

@@ -99,11 +99,8 @@ def _guard(settings: WorkerSettings) -> Middleware:
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             given = request.headers.get("Authorization", "").encode(errors="replace")
-            if (
-                settings.key
-                and request.path != "/health"
-                and not hmac.compare_digest(given, expected)
-            ):
+            is_open = not settings.key or request.path == "/health"
+            if not (is_open or hmac.compare_digest(given, expected)):
                 raise RequestError("This worker needs its key.", status=401)
             return await handler(request)
         except web.HTTPNotFound:

@@ -12,7 +12,9 @@ from engine.decoding.reply import Piece
 from engine.drain import Drain
 from engine.errors import Json, RequestError
 from engine.server.mailbox import Mailbox
-from engine.server.shapes import ChatShape, NativeShape, Shape, TextShape
+from engine.server.shapes.base import Shape
+from engine.server.shapes.native import NativeShape
+from engine.server.shapes.openai import ChatShape, TextShape
 from engine.server.submission import Submission, Submitter
 from engine.settings import PIN_HEADER, SCOPE_HEADER
 from engine.web import event, json_response, read_json

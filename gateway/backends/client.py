@@ -18,6 +18,7 @@ CONNECT_SECONDS = 5
 CLOSE_SECONDS = 1
 IDLE_CONNECTION_SECONDS = 2  # each holds one of llama-server's few HTTP threads
 MAX_EVENT_BYTES = 64 * 2**20
+EVENT_STATUSES = {"invalid_request_error": 400, "unavailable_error": 503}
 
 
 class BackendError(Exception):
@@ -178,11 +179,7 @@ def as_error(body: Any, status: int | None = None) -> Exception:
     if isinstance(sizes[0], int) and isinstance(sizes[1], int):
         return ContextOverflowError(sizes[0], sizes[1], param or "messages")
     if status is None:
-        is_refusal = detail.get("type") == "invalid_request_error"
-        is_stopping = detail.get("type") == "unavailable_error"
-        status = (
-            code if isinstance(code, int) else 400 if is_refusal else 503 if is_stopping else 500
-        )
+        status = code if isinstance(code, int) else EVENT_STATUSES.get(str(detail.get("type")), 500)
     if status in (401, 403):
         return BackendError("it needs a key, or refuses the one given")
     if not 400 <= status <= 501:

@@ -92,13 +92,8 @@ class Endpoint:
         self.backends = backends
         for backend in backends:
             backend.is_up = True
-            can = backend.abilities
-            if (
-                probes_slots
-                and can.has_slot_files
-                and can.keeps_slots is None
-                and not backend.profile.props.get("is_sleeping")
-            ):
+            is_unknown = backend.abilities.has_slot_files and backend.abilities.keeps_slots is None
+            if probes_slots and is_unknown and not backend.profile.props.get("is_sleeping"):
                 await _briefly(probes.probe_slots(backend))
             is_caching = backend.profile.kind == "worker" and "completion" in backend.capabilities
             if is_caching and (backend not in self._feeds or self._feeds[backend].done()):

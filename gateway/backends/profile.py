@@ -82,14 +82,10 @@ def _worker(props: Json) -> Profile:
 async def _routed(client: Client, entry: Json) -> Profile:
     is_loaded = entry.get("status", {}).get("value") in ("loaded", "sleeping")
     props = is_loaded and await _optional(client, "/props", model=entry["id"], autoload="false")
-    return (
-        _llama_server(props, entry, is_routed=True)
-        if props
-        else replace(_other(entry["id"]), is_routed=True)
-    )
+    return replace(_llama_server(props, entry) if props else _other(entry["id"]), is_routed=True)
 
 
-def _llama_server(props: Json, entry: Json, *, is_routed: bool = False) -> Profile:
+def _llama_server(props: Json, entry: Json) -> Profile:
     name = entry["id"]
     able = {
         "completion": True,
@@ -108,9 +104,8 @@ def _llama_server(props: Json, entry: Json, *, is_routed: bool = False) -> Profi
         int(props["default_generation_settings"]["n_ctx"]),
         int(props["total_slots"]),
         frozenset(name for name, has in able.items() if has),
-        is_routed,
-        int(meta.get("n_params", 0)),
-        props,
+        parameters=int(meta.get("n_params", 0)),
+        props=props,
     )
 
 

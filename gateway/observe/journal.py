@@ -13,7 +13,8 @@ import orjson
 
 from engine.errors import RequestError
 from gateway.keys import User
-from gateway.observe.misses import Misses
+from gateway.observe import misses
+from gateway.observe.history import History
 from gateway.observe.record import Record
 from gateway.routing.load import ASSUMED_SPEED
 from gateway.routing.ticket import Placement, Ticket
@@ -51,7 +52,7 @@ class Journal:
         self.recent: deque[Record] = deque(maxlen=RECENT_RECORDS)
         self.listeners: list[Callable[[Record], None]] = [self.recent.append, _log]
         self._observe_gap = observe_gap
-        self._misses = Misses()
+        self._history = History()
 
     @contextmanager
     def entry(self, user: User, route: str) -> Iterator[Entry]:
@@ -95,7 +96,7 @@ class Journal:
         record.reused = _by_tier(placement)
         if record.first_token_seconds is None:
             record.first_token_seconds = placement.started - entry.arrived + usage.prompt_seconds
-        miss = self._misses.explain(placement)
+        miss = misses.explain(placement, self._history)
         speed = placement.backend.load.measured_speed or ASSUMED_SPEED
         record.cause, record.changed, record.reason = miss.cause, miss.changed, miss.reason
         record.lost_tokens, record.lost_seconds = miss.lost_tokens, miss.lost_tokens / speed

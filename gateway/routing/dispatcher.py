@@ -104,9 +104,7 @@ class Dispatcher:
     def _check_room(self, ticket: Ticket) -> None:
         # Whoever filled the queue is refused first. The others get as much room again.
         waiting = len(self.queue)
-        if waiting >= self._max_queue and (
-            self.queue.waiting(ticket.user) or waiting >= 2 * self._max_queue
-        ):
+        if waiting >= self._max_queue * (1 if self.queue.waiting(ticket.user) else 2):
             raise RequestError("Too many requests are waiting.", status=503, retry_after=1)
 
     def _inquiries(self, ticket: Ticket, backends: list[Backend]) -> list[Awaitable[None]]:
@@ -150,9 +148,8 @@ class Dispatcher:
         now = time.monotonic()
         ticket.stranded_since = ticket.stranded_since or now
         is_restarting = any(map(self._fleet.is_restarting, candidates))
-        if now - ticket.stranded_since > (
-            WAIT_FOR_RESTART_SECONDS if is_restarting else WAIT_FOR_UPSTREAM_SECONDS
-        ):
+        patience = WAIT_FOR_RESTART_SECONDS if is_restarting else WAIT_FOR_UPSTREAM_SECONDS
+        if now - ticket.stranded_since > patience:
             raise RequestError(f"No backend of {ticket.model} is up.", status=503, retry_after=5)
         return []
 

@@ -18,6 +18,7 @@ from gateway.routing.ticket import Placement, Ticket
 # Once a worker has this much prefill ahead, long prompts stay in the queue, where order is fair.
 FULL_BACKLOG_SECONDS = 1.0
 SHORT_PROMPT_SECONDS = 0.25
+IN_A_SLOT = ("slot", "flight", "server")
 NEAREST_FIRST = ("slot", "flight", "preamble", "ram")
 
 
@@ -107,9 +108,7 @@ class Siting:
         ):
             turn = (ahead + 1) * load.request_seconds / max(1, load.active)
             wait += max(turn, now - offer.ticket.arrived)  # a wait that has dragged on may go on
-        is_stored = offer.source is not None and not offer.source.place.startswith(
-            ("slot", "flight", "server")
-        )
+        is_stored = offer.source is not None and not offer.source.place.startswith(IN_A_SLOT)
         return planner.Option(
             cached=offer.predicted,
             restored=offer.predicted if is_stored else 0,

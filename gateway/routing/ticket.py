@@ -65,13 +65,16 @@ class Placement:
     def to_compute(self) -> int:
         return self.fingerprint.tokens - self.predicted
 
+    @property
+    def body(self) -> Json:
+        return self.ticket.call.body | {"model": self.backend.profile.remote_model} | self.fields
+
     def send(
         self, headers: dict[str, str] | None = None
     ) -> AbstractAsyncContextManager[ClientResponse]:
-        call, backend = self.ticket.call, self.backend
-        body = call.body | {"model": backend.profile.remote_model} | self.fields
+        path, data = self.ticket.call.path, orjson.dumps(self.body)
         headers = {SCOPE_HEADER: self.ticket.user.scope} | (headers or {})
-        return backend.client.open("POST", call.path, orjson.dumps(body), headers=headers)
+        return self.backend.client.open("POST", path, data, headers=headers)
 
     def prepared(self) -> None:
         if self.is_preparing:

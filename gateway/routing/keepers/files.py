@@ -13,21 +13,20 @@ from engine.cache.blocks import BLOCK_TOKENS, Chain, pack, unpack
 from engine.errors import RequestError
 from engine.tokens import NO_TOKENS, Tokens, common_prefix
 from gateway.backends.backend import Backend
-from gateway.backends.probes import file_name, slot_action
 from gateway.conversation import has_media, leading_system
 from gateway.routing.fingerprints import Fingerprint
 from gateway.routing.index import Holder, Matches, leading
 from gateway.routing.keepers.base import SlotTakenError
 from gateway.routing.keepers.lever import Lever
 from gateway.routing.keepers.pinned import PinnedKeeper, Slots, Tenancy
-from gateway.routing.keepers.ring import Ring, SlotFile
+from gateway.routing.keepers.ring import Ring
+from gateway.routing.keepers.shelf import CONVERSATION, PREAMBLE, Shelf
 from gateway.routing.ticket import Placement
 from gateway.usage import Usage
 
 WORTH_PRIMING_BLOCKS = 4
 WORTH_SAVING_TOKENS = 32
 OTHERS_SAVE_SECONDS = 1.0  # after which another replica's slot is running, not being saved
-CONVERSATION, PREAMBLE = "file", "preamble"
 
 
 class Note(BaseModel):
@@ -42,12 +41,10 @@ class FileKeeper(PinnedKeeper):
         self.pinning = Lever(trust=0.75)
         # Window and hybrid models can only go on from the very end of what a slot holds.
         self.rewinding = Lever(trust=0.5)
-        self._fleet = fleet
-        self._reading: dict[str, Lever] = {}
-        self._bytes_per_token = 0
+        self._shelf = Shelf(backend, slots.index, fleet)
 
     def owners(self) -> list[str]:
-        return list(self._writers())
+        return list(self._shelf.writers())
 
     def usable(
         self, matches: Matches, fingerprint: Fingerprint, leased: Collection[str]
@@ -112,7 +109,7 @@ class FileKeeper(PinnedKeeper):
             return None, min(note.tokens, fingerprint.tokens_in(in_slot)), self.pinning
         if held and in_slot < len(held) and note.tokens >= WORTH_SAVING_TOKENS:
             await self._save(slot, note, CONVERSATION, held, note.tokens)
-        if await self._empty_surplus(slot, note) or not self.rewinding.pays:
+        if await self._shelf.empty_surplus(slot, note.ring) or not self.rewinding.pays:
             in_slot = 0
         note.blocks = ""
         self.record(self.holder(slot), [])
@@ -126,7 +123,7 @@ class FileKeeper(PinnedKeeper):
         # A file with the preamble alone is the only sure thing until rewinding has proved itself.
         is_exact = bool(source and source.place.startswith(PREAMBLE) and in_file == wanted)
         if source and (in_file > in_slot or (is_exact and in_file == in_slot)):
-            restored = source if await self._restore(slot, source) else None
+            restored = source if await self._shelf.restore(slot, source) else None
             in_slot = in_file if restored else 0
         if wanted >= in_slot + WORTH_PRIMING_BLOCKS:
             await self._prime(placement, slot, note, preamble)
@@ -175,60 +172,7 @@ class FileKeeper(PinnedKeeper):
         await self._save(slot, note, PREAMBLE, blocks, len(preamble))
 
     async def _save(self, slot: int, note: Note, kind: str, blocks: Chain, tokens: int) -> None:
-        budget = self.backend.slot_file_budget // self.backend.profile.slots
-        if 2 * tokens * self._bytes_per_token > budget:
+        if not self._shelf.has_room_for(tokens):
             self.pinning.give_up()  # the server's own RAM cache may do better than losing it
-            return
-        number = note.ring.next_number()
-        name = f"{slot}-{number}"
-        for stale in (CONVERSATION, PREAMBLE):  # from before the ring's note was lost
-            self.record(Holder(self.backend.owner, f"{stale}:{name}"), [])
-        try:
-            saved = await slot_action(self.backend, slot, "save", file_name(self.backend, name))
-        except RequestError:  # a full disk, or a model that cannot be saved
+        elif not await self._shelf.save(slot, note.ring, kind, blocks, tokens):
             self.pinning.judge(has_paid=False)
-            return
-        for file in note.ring.add(SlotFile(number, f"{kind}:{name}", saved["n_written"]), budget):
-            self.record(Holder(self.backend.owner, file.place), [])
-        if saved["n_saved"]:
-            self._bytes_per_token = saved["n_written"] // max(saved["n_saved"], tokens)
-            self.record(Holder(self.backend.owner, f"{kind}:{name}"), blocks)
-        else:  # the server had cleared the slot
-            self.pinning.judge(has_paid=False)
-
-    async def _empty_surplus(self, slot: int, note: Note) -> bool:
-        surplus = note.ring.take_surplus()
-        with suppress(RequestError):
-            if surplus:
-                await slot_action(self.backend, slot, "erase")
-            for file in surplus:
-                name = file_name(self.backend, f"{slot}-{file.number}")
-                await slot_action(self.backend, slot, "save", name)
-        return bool(surplus)
-
-    async def _restore(self, slot: int, file: Holder) -> bool:
-        if not (writer := self._writers().get(file.owner)):
-            return False
-        try:
-            name = file_name(writer, file.place.partition(":")[2])
-            is_restored = (await slot_action(self.backend, slot, "restore", name))["n_restored"] > 0
-        except RequestError:
-            is_restored = False
-        if writer is not self.backend:
-            self._reading[writer.owner].judge(has_paid=is_restored)
-        elif not is_restored:
-            self.record(file, [])
-        return bool(is_restored)
-
-    def _writers(self) -> dict[str, Backend]:
-        """Servers with the very same model count as sharing our folder until a restore fails."""
-
-        def kv(backend: Backend) -> tuple[str, str]:
-            return backend.profile.identity, backend.abilities.adapters
-
-        return {
-            peer.owner: peer
-            for peer in self._fleet()
-            if kv(peer) == kv(self.backend) and peer.team == self.backend.team
-            if self._reading.setdefault(peer.owner, Lever(trust=0.5)).pays
-        }

@@ -1,0 +1,169 @@
+"""OpenAI's chat and text completions."""
+
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import reduce
+
+from engine.decoding.job import Finished, Job, Progress, Usage
+from engine.decoding.reply import Piece
+from engine.errors import Json
+from engine.llama.vocabulary import Vocabulary
+from engine.server.shapes.base import Shape, timings
+from engine.server.submission import Submission
+
+
+class _OpenAi(Shape):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, submission: Submission, model: str, vocabulary: Vocabulary) -> None:
+        super().__init__(submission, model, vocabulary)
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object if self.options.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    @abstractmethod
+    def _choices(self, job: Job, report: Progress | Piece | Finished) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _whole_choice(self, job: Job) -> Json: ...
+
+    def chunks(self, job: Job, report: Progress | Piece | Finished) -> Iterator[Json]:
+        extras: Json = {}
+        if isinstance(report, Progress) and self.options.return_progress:
+            extras = self._progress(job, report)
+        elif isinstance(report, Piece) and self.options.timings_per_token:
+            extras = {"timings": timings(job.usage)}
+        chunks = [
+            self._head | {"choices": [{"index": job.choice, "finish_reason": None} | choice]}
+            for choice in self._choices(job, report)
+        ]
+        if chunks:
+            chunks[-1] |= extras
+        if self.is_complete and self.options.stream_options.include_usage:
+            chunks.append(self._head | {"choices": []} | self._totals())
+        elif self.is_complete:
+            chunks[-1]["timings"] = self._totals()["timings"]
+        return iter(chunks)
+
+    def whole(self) -> Json:
+        choices = [{"index": job.choice} | self._whole_choice(job) for job in self.jobs]
+        return self._head | {"choices": choices} | self._totals()
+
+    def _finish_reason(self, job: Job) -> str:
+        return "length" if self.endings[job].ending == "limit" else "stop"
+
+    def _totals(self) -> Json:
+        """A prompt counts once, as the choice that computed most of it saw it."""
+        n = self.options.n
+        groups = (self.jobs[start : start + n] for start in range(0, len(self.jobs), n))
+        usages = [max((job.usage for job in group), key=lambda u: u.computed) for group in groups]
+        total = reduce(Usage.plus, usages)
+        generated = sum(job.usage.generated for job in self.jobs)
+        usage = {
+            "prompt_tokens": total.prompt,
+            "completion_tokens": generated,
+            "total_tokens": total.prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": total.cached},
+        }
+        return {"usage": usage, "timings": timings(total) | {"predicted_n": generated}}
+
+
+class ChatShape(_OpenAi):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, submission: Submission, model: str, vocabulary: Vocabulary) -> None:
+        super().__init__(submission, model, vocabulary)
+        assert submission.turn
+        self._turn = submission.turn
+        self._parsers = {job: submission.turn.parser() for job in self.jobs}
+        self._introduced: set[Job] = set()
+
+    def _choices(self, job: Job, report: Progress | Piece | Finished) -> Iterator[Json]:
+        parser = self._parsers[job]
+        if isinstance(report, Progress) and not self.options.return_progress:
+            return
+        # The role waits for the first token, so that the gateway can still retry until then.
+        if job not in self._introduced or isinstance(report, Progress):
+            self._introduced.add(job)
+            yield {"delta": {"role": "assistant", "content": None}}
+        if isinstance(report, Piece):
+            deltas = parser.feed(report.text)
+            if report.logprobs:
+                logprobs = {"content": self._scores([report])}
+                yield {"delta": deltas.pop(0) if deltas else {}, "logprobs": logprobs}
+            yield from ({"delta": delta} for delta in deltas)
+        elif isinstance(report, Finished):
+            yield from ({"delta": delta} for delta in [*parser.feed(report.text), *parser.finish()])
+            yield {"delta": {}} | self._ending(job, parser.called_tools)
+
+    def message(self, job: Job) -> Json:
+        parser = self._turn.parser()
+        deltas = [*parser.feed(self._text(job)), *parser.finish()]
+        message: Json = {
+            "role": "assistant",
+            "content": "".join(d.get("content", "") for d in deltas),
+        }
+        if reasoning := "".join(delta.get("reasoning_content", "") for delta in deltas):
+            message["reasoning_content"] = reasoning
+        calls: dict[int, Json] = {}
+        for part in (part for delta in deltas for part in delta.get("tool_calls", ())):
+            if call := calls.get(part["index"]):
+                call["function"]["arguments"] += part["function"].get("arguments", "")
+            else:
+                function = {"arguments": ""} | part["function"]
+                calls[part["index"]] = {"id": part["id"], "type": "function", "function": function}
+        if calls:
+            message |= {"content": message["content"] or None, "tool_calls": [*calls.values()]}
+        return message
+
+    def _whole_choice(self, job: Job) -> Json:
+        message = self.message(job)
+        has_scores = self.options.alternatives is not None
+        return {
+            "message": message,
+            **self._ending(job, "tool_calls" in message),
+            "logprobs": {"content": self._scores(self._pieces[job])} if has_scores else None,
+        }
+
+    def _ending(self, job: Job, called_tools: bool) -> Json:
+        reason, word = self._finish_reason(job), self.endings[job].stop_word
+        ending = {"finish_reason": "tool_calls" if called_tools and reason == "stop" else reason}
+        return ending | {"stopping_word": word} if word else ending
+
+
+class TextShape(_OpenAi):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def _choices(self, job: Job, report: Progress | Piece | Finished) -> Iterator[Json]:
+        if isinstance(report, Finished):
+            yield {"text": report.text, "logprobs": None, "finish_reason": self._finish_reason(job)}
+        elif isinstance(report, Piece) and (report.text or report.logprobs):
+            yield {"text": report.text, "logprobs": self._logprobs([report])}
+        elif isinstance(report, Progress) and self.options.return_progress:
+            yield {"text": "", "logprobs": None}
+
+    def _whole_choice(self, job: Job) -> Json:
+        logprobs = self._logprobs(self._pieces[job])
+        return {
+            "text": self._text(job),
+            "logprobs": logprobs,
+            "finish_reason": self._finish_reason(job),
+        }
+
+    def _logprobs(self, pieces: list[Piece]) -> Json | None:
+        """OpenAI's clients read the parallel lists, and llama.cpp's read `content`."""
+        if not (scores := self._scores(pieces)):
+            return None
+        return {
+            "tokens": [score["token"] for score in scores],
+            "token_logprobs": [score["logprob"] for score in scores],
+            "top_logprobs": [{t["token"]: t["logprob"] for t in s["top_logprobs"]} for s in scores],
+            "content": scores,
+        }

@@ -1,0 +1,86 @@
+"""Saves and restores one server's slots, and tells the index which file holds what."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from engine.cache.blocks import Chain
+from engine.cache.events import CacheEvent
+from engine.errors import RequestError
+from gateway.backends.backend import Backend
+from gateway.backends.probes import file_name, slot_action
+from gateway.routing.index import Holder, Index
+from gateway.routing.keepers.lever import Lever
+from gateway.routing.keepers.ring import Ring, SlotFile
+
+CONVERSATION, PREAMBLE = "file", "preamble"
+
+
+class Shelf:
+    def __init__(self, backend: Backend, index: Index, fleet: Callable[[], list[Backend]]) -> None:
+        self._backend = backend
+        self._index = index
+        self._fleet = fleet
+        self._slot_budget = backend.slot_file_budget // backend.profile.slots
+        self._reading: dict[str, Lever] = {}
+        self._bytes_per_token = 0
+
+    def writers(self) -> dict[str, Backend]:
+        """Servers with the very same model count as sharing our folder until a restore fails."""
+
+        def kinship(backend: Backend) -> tuple[str | None, ...]:
+            return backend.profile.identity, backend.abilities.adapters, backend.team
+
+        return {
+            peer.owner: peer
+            for peer in self._fleet()
+            if kinship(peer) == kinship(self._backend)
+            if self._reading.setdefault(peer.owner, Lever(trust=0.5)).pays
+        }
+
+    def has_room_for(self, tokens: int) -> bool:
+        return 2 * tokens * self._bytes_per_token <= self._slot_budget
+
+    async def save(self, slot: int, ring: Ring, kind: str, blocks: Chain, tokens: int) -> bool:
+        """False if the disk is full, the model cannot be saved, or the slot had been cleared."""
+        number = ring.next_number()
+        name = f"{slot}-{number}"
+        for stale in (CONVERSATION, PREAMBLE):  # from before the ring was last lost
+            self._record(f"{stale}:{name}", [])
+        try:
+            saved = await slot_action(self._backend, slot, "save", file_name(self._backend, name))
+        except RequestError:
+            return False
+        file = SlotFile(number, f"{kind}:{name}", saved["n_written"])
+        for retired in ring.add(file, self._slot_budget):
+            self._record(retired.place, [])
+        if saved["n_saved"]:
+            self._bytes_per_token = file.size // max(saved["n_saved"], tokens)
+            self._record(file.place, blocks)
+        return bool(saved["n_saved"])
+
+    async def restore(self, slot: int, file: Holder) -> bool:
+        if not (writer := self.writers().get(file.owner)):
+            return False
+        name, is_restored = file_name(writer, file.place.partition(":")[2]), False
+        with suppress(RequestError):
+            restored = await slot_action(self._backend, slot, "restore", name)
+            is_restored = restored["n_restored"] > 0
+        if writer is not self._backend:
+            self._reading[writer.owner].judge(has_paid=is_restored)
+        elif not is_restored:
+            self._record(file.place, [])
+        return is_restored
+
+    async def empty_surplus(self, slot: int, ring: Ring) -> bool:
+        """Overwrite the files that are over budget with an empty slot. Says whether it had to."""
+        surplus = ring.take_surplus()
+        with suppress(RequestError):
+            if surplus:
+                await slot_action(self._backend, slot, "erase")
+            for file in surplus:
+                name = file_name(self._backend, f"{slot}-{file.number}")
+                await slot_action(self._backend, slot, "save", name)
+        return bool(surplus)
+
+    def _record(self, place: str, blocks: Chain) -> None:
+        self._index.change(self._backend.owner, CacheEvent(place, "hold", blocks))
