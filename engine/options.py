@@ -125,6 +125,7 @@ class GenerationOptions(SamplingOptions):
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     n_probs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    post_sampling_probs: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_progress: bool = False

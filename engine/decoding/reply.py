@@ -32,6 +32,7 @@ class Reply:
         self._vocabulary = vocabulary
         self._sampler = sampler
         self._alternatives = options.alternatives
+        self._scores_draws = options.post_sampling_probs
         stops = {vocabulary.special_tokens.get(stop) for stop in options.stop}
         self._silent = vocabulary.control_tokens - visible - stops
 
@@ -46,5 +47,9 @@ class Reply:
             text = self.text.add(self._vocabulary.piece(token))
             if self.text.stopped_by:
                 self.ending = "word"
-        logprobs = None if scores is None else describe(scores, token, self._alternatives or 0)
-        return Piece(token, text, logprobs)
+        if scores is None:
+            return Piece(token, text, None)
+        count = self._alternatives or 0
+        if self._scores_draws:
+            return Piece(token, text, self._sampler.describe_draw(token, count))
+        return Piece(token, text, describe(scores, token, count))

@@ -1,5 +1,6 @@
 """From a row of logits to the next token of one reply."""
 
+import heapq
 import math
 import secrets
 from typing import NamedTuple
@@ -18,7 +19,7 @@ RANDOM_SEED = 0xFFFFFFFF  # llama.cpp's spelling of -1
 
 
 class Logprobs(NamedTuple):
-    """The model's own log-probabilities, before any bias, grammar or sampler."""
+    """The model's own, before any bias, grammar or sampler, unless asked for after them."""
 
     token: int
     logprob: float
@@ -63,6 +64,13 @@ class Sampler:
         if self._chain:
             self._chain.accept(token)
         return token
+
+    def describe_draw(self, token: int, alternatives: int) -> Logprobs:
+        """The odds that the samplers gave the last token and its rivals."""
+        left = self._chain.candidates[["id", "p"]].tolist() if self._chain else [(token, 1.0)]
+        odds = {rival: math.log(min(1.0, p)) for rival, p in left if p > 0}
+        ranked = heapq.nlargest(alternatives, odds.items(), key=lambda item: item[1])
+        return Logprobs(token, odds.get(token, 0.0), ranked)
 
     def _choose(self, logits: Logits) -> int:
         best = int(logits.argmax())

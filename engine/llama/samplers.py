@@ -5,7 +5,6 @@ from __future__ import annotations  # the bindings define some types only for ty
 import ctypes
 import weakref
 from collections.abc import Callable, Iterator
-from typing import cast
 
 import llama_cpp as llama
 import numpy as np
@@ -37,8 +36,10 @@ class _NativeSampler:
         data = candidates.ctypes.data_as(llama.llama_token_data_p)
         array = llama.llama_token_data_array(data=data, size=len(ids), selected=-1, sorted=False)
         llama.llama_sampler_apply(self._handle, ctypes.pointer(array))
-        # Not an index into `candidates`: a sampler may move the start of the array.
-        return candidates, cast(int, array.data[array.selected].id) if array.selected >= 0 else -1
+        # A sampler may move the start of the array, as well as its end.
+        moved = ctypes.addressof(array.data[0]) - ctypes.addressof(data.contents)
+        left = candidates[moved // CANDIDATE.itemsize :][: array.size]
+        return left, int(left["id"][array.selected]) if array.selected >= 0 else -1
 
 
 class SamplerChain(_NativeSampler):
@@ -49,9 +50,12 @@ class SamplerChain(_NativeSampler):
         for sampler in _samplers(vocabulary, options, seed, context):
             llama.llama_sampler_chain_add(self._handle, sampler)
         self._ids = vocabulary.ids
+        self.candidates: NDArray[np.void] = np.zeros(0, CANDIDATE)
+        """Those that the last token was drawn from."""
 
     def choose(self, logits: Logits) -> int:
-        return self._apply(self._ids, logits)[1]
+        self.candidates, token = self._apply(self._ids, logits)
+        return token
 
 
 class Gbnf(_NativeSampler):

@@ -25,7 +25,7 @@ MODEL_DEFAULTS = {
     "penalty_repeat": "repeat_penalty",
     "sequence": "samplers",
 } | {name: name for name in ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold")}
-UNSUPPORTED = ("lora", "echo", "suffix", "post_sampling_probs")
+UNSUPPORTED = ("lora", "echo", "suffix")
 FIRST_CHECKPOINT_TOKENS = 32
 MOST_TOKENS_BETWEEN_CHECKPOINTS = 4096
 

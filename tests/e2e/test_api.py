@@ -113,6 +113,23 @@ def test_logprobs_are_the_models_own_whatever_the_bias(served):
     assert 0.8 < sum(math.exp(entry["logprob"]) for entry in top) <= 1
 
 
+@pytest.mark.parametrize(
+    ("sampler", "left"),
+    [
+        ({"temperature": 0}, 1),
+        ({"top_k": 3}, 3),
+        ({"top_k": 3, "xtc_probability": 1, "xtc_threshold": 0.001}, 1),
+    ],
+)
+def test_probabilities_after_sampling_are_of_the_tokens_that_were_left(served, sampler, left):
+    fields = {"temperature": 1, "n_predict": 1, "n_probs": 5, "post_sampling_probs": True}
+    (drawn,) = complete(served, **fields | sampler)["completion_probabilities"]
+    odds = {rival["id"]: rival["prob"] for rival in drawn["top_probs"]}
+
+    assert len(odds) == left and sum(odds.values()) == pytest.approx(1)
+    assert odds[drawn["id"]] == drawn["prob"]
+
+
 def test_the_end_token_stops_a_reply_unless_it_is_ignored(served):
     ending = {"logit_bias": [[2, 100]]}
     assert complete(served, **ending, ignore_eos=False)["stop_type"] == "eos"

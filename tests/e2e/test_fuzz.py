@@ -57,7 +57,10 @@ def odd_request(dice):
         "n_keep": [-1, 1, 254, 255, 9999],
         "truncation": ["auto"],
         **{flag: [True, False] for flag in ("stream", "deterministic", "ignore_eos")},
-        **{flag: [True, False] for flag in ("cache_prompt", "return_progress")},
+        **{
+            flag: [True, False]
+            for flag in ("cache_prompt", "return_progress", "post_sampling_probs")
+        },
     }
     body = {name: dice.choice(choices[name]) for name in dice.sample(list(choices), 8)}
     body["max_tokens"] = dice.choice([0, 1, 8, 8, 30])

@@ -1,5 +1,6 @@
 """What every shape of an answer has in common."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -57,6 +58,8 @@ class Shape(ABC):
         return [self._score(piece.logprobs) for piece in pieces if piece.logprobs]
 
     def _score(self, scores: Logprobs) -> Json:
+        is_draw = self.options.post_sampling_probs
+
         def describe(token: int, logprob: float) -> Json:
             data = self._vocabulary.piece(token)
             text = data.decode(errors="ignore")
@@ -65,10 +68,11 @@ class Shape(ABC):
                 "token": text,
                 "bytes": list(data),
                 "logprob": max(logprob, -9999.0),
-            }
+            } | ({"prob": math.exp(logprob)} if is_draw else {})
 
         alternatives = [describe(*alternative) for alternative in scores.alternatives]
-        return describe(scores.token, scores.logprob) | {"top_logprobs": alternatives}
+        score = describe(scores.token, scores.logprob) | {"top_logprobs": alternatives}
+        return score | {"top_probs": alternatives} if is_draw else score
 
 
 def timings(usage: Usage) -> Json:
