@@ -54,7 +54,7 @@ class Siting:
         if len(offers) > 1:
             usual = self.usual_speed(backends)
             options = [self._option(offer, ahead.counts[offer.backend], usual) for offer in offers]
-            lengths = [best.fingerprint.tokens_in(blocks) for blocks in shared.values()]
+            lengths = [flight.fingerprint.tokens_in(blocks) for flight, blocks in shared.items()]
             best = offers[planner.choose(options, best.fingerprint.tokens, lengths)]
         if not self._fits_pool(best):
             ahead.for_space.add(best.backend)

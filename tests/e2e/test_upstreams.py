@@ -177,6 +177,18 @@ def test_unrelated_models_of_one_name_are_not_mixed(models):
         assert homes == {"worker-0", f"127.0.0.1:{same.port}"}
 
 
+def test_a_worker_and_an_upstream_of_one_model_are_weighed_together(models):
+    """Their hash chains differ in length, and a request in flight has one or the other."""
+    history = [user("Hi"), {"role": "assistant", "content": text(1, 600)}, user("More")]
+    with (
+        llama_server(models["full"], "-np", 1) as upstream,
+        gateway("--model", models["full"], *through(upstream)) as server,
+    ):
+        with talking(server) as (other, _), talking(server, messages=history) as (same, _):
+            assert other.headers["X-Warmslot-Backend"] != same.headers["X-Warmslot-Backend"]
+            assert chat(server, history).backend == "worker-0"
+
+
 def test_a_busy_model_does_not_hold_up_another(models):
     flags = ("--model", models["full"], "--model", models["window"], "--slots", 1)
     with (

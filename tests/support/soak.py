@@ -117,7 +117,7 @@ class Traffic:
             return None
         events = [json.loads(line.removeprefix("data: ")) for line in lines if "{" in line]
         if error := events[-1].get("error") or events[-1].get("response", {}).get("error"):
-            assert response.status in (200, 502, 503), error
+            assert response.status in (200, 502, 503), (error, self._logged_errors())
             assert error if isinstance(error, str) else error["message"]
             self.outcomes["error"] += 1
             return None
@@ -131,3 +131,7 @@ class Traffic:
         await asyncio.wrap_future(self._checker.submit(self._cold.check, *answer))
         self.outcomes["correct"] += 1
         return reply
+
+    def _logged_errors(self):
+        lines = (line for one in self._gateways for line in one.output.splitlines())
+        return [line for line in lines if line.startswith("ERROR")]
