@@ -183,10 +183,11 @@ def test_a_worker_and_an_upstream_of_one_model_are_weighed_together(models):
     with (
         llama_server(models["full"], "-np", 1) as upstream,
         gateway("--model", models["full"], *through(upstream)) as server,
+        talking(server) as (other, _),
+        talking(server, messages=history) as (same, _),
     ):
-        with talking(server) as (other, _), talking(server, messages=history) as (same, _):
-            assert other.headers["X-Warmslot-Backend"] != same.headers["X-Warmslot-Backend"]
-            assert chat(server, history).backend == "worker-0"
+        assert other.headers["X-Warmslot-Backend"] != same.headers["X-Warmslot-Backend"]
+        assert chat(server, history).backend == "worker-0"
 
 
 def test_a_busy_model_does_not_hold_up_another(models):
