@@ -121,6 +121,8 @@ def _closed(node: Json) -> Json:
     if properties and node.keys() & {"anyOf", "oneOf", "$ref", "minProperties"}:
         return node
     result = dict(node)
+    if not node.keys() & {"type", "const", "enum", "$ref"} and (implied := _implied_type(node)):
+        result["type"] = implied
     for name in node.keys() & {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}:
         result[name] = close(node[name])
     for name in ("properties", "$defs", "definitions"):
@@ -138,10 +140,14 @@ def _by_type(node: Json) -> list[Json]:
             for kind, name in TYPE_NAMES.items()
             if (matching := [value for value in values if type(value) is kind])
         ]
-    implied = "object" if "properties" in node else "array" if "items" in node else None
-    declared = keyword(node, "type", list) or [node.get("type", implied)]
+    declared = keyword(node, "type", list) or [node.get("type", _implied_type(node))]
     names = [name for name in TYPE_NAMES.values() if name in declared]
     return [node | {"type": name} for name in names or TYPE_NAMES.values()]
+
+
+def _implied_type(node: Json) -> str | None:
+    """The standard lets such a schema match any other type too, which nobody means."""
+    return "object" if "properties" in node else "array" if "items" in node else None
 
 
 def _follow(reference: str, root: Json) -> Any:

@@ -68,6 +68,14 @@ def test_an_object_has_only_its_listed_keys_unless_the_schema_needs_more(schema,
     assert BYTES.accepts(json_grammar(schema), '{"ok": true, "more": 1}') == allows_more
 
 
+@pytest.mark.parametrize(
+    ("schema", "meant"), [({"properties": {"a": {}}}, "{}"), ({"items": {}}, "[]")]
+)
+def test_a_schema_with_no_type_has_the_one_that_its_keywords_imply(schema, meant):
+    assert BYTES.accepts(json_grammar(schema), meant)
+    assert not BYTES.accepts(json_grammar(schema), "true")
+
+
 def test_keywords_that_no_grammar_can_express_are_passed_over():
     schema = {"type": "array", "uniqueItems": True, "items": {"type": "string", "format": "path"}}
     assert BYTES.accepts(json_grammar(schema), '["a"]')
