@@ -51,7 +51,6 @@ class Context:
         self._model = model
         self._scratch = sequences
         self._batch = _Batch(batch, sequences)
-        self._buffer = np.empty(0, np.uint8)
         self._empty_state = self._export(self._scratch, PARTIAL_STATE)
         self.seconds_computing = 0.0
 
@@ -107,7 +106,7 @@ class Context:
         self.share(sequence, self._scratch, end, start)
         if self._model.is_recurrent:
             self.load_state(self._scratch, self._empty_state)  # spares copying megabytes out
-        whole = self._export_scratch()
+        whole = self._export(self._scratch, WHOLE_STATE)
         partial_bytes = self._size(self._scratch, PARTIAL_STATE) - STATE_HEADER_BYTES
         self.clear(self._scratch)
         # llama.cpp writes the partial state last. An empty one takes its place.
@@ -135,24 +134,13 @@ class Context:
 
     def _export(self, sequence: int, flags: int) -> memoryview:
         buffer = np.empty(self._size(sequence, flags), np.uint8)
-        if self._write(buffer, sequence, flags) != buffer.size:
+        pointer = buffer.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        size = llama.llama_state_seq_get_data_ext(
+            self._handle, pointer, buffer.size, sequence, flags
+        )
+        if size != buffer.size:
             raise LlamaError(library.take_error())
         return buffer.data
-
-    def _export_scratch(self) -> memoryview:
-        """Valid until the next call. Asking for the size would scan a large pool a second time."""
-        if self._buffer.size:
-            if size := self._write(self._buffer, self._scratch, WHOLE_STATE):
-                return self._buffer.data[:size]
-            library.take_error()  # the buffer is too small
-        self._buffer = np.frombuffer(self._export(self._scratch, WHOLE_STATE), np.uint8)
-        return self._buffer.data
-
-    def _write(self, buffer: NDArray[np.uint8], sequence: int, flags: int) -> int:
-        pointer = buffer.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        return int(
-            llama.llama_state_seq_get_data_ext(self._handle, pointer, buffer.size, sequence, flags)
-        )
 
     def _load(self, sequence: int, data: bytes | memoryview, flags: int) -> bool:
         pointer = np.frombuffer(data, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
