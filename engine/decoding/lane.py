@@ -11,7 +11,7 @@ from engine.cache.prefixes import PrefixCache, RestoreError
 from engine.decoding import scheduler
 from engine.decoding.admission import Admission
 from engine.decoding.batching import Batch, Batcher, Tuning, size
-from engine.decoding.job import Finished, Job, Progress
+from engine.decoding.job import Finished, Job, Progress, Report
 from engine.errors import RequestError
 from engine.llama.context import Context, LlamaError, Run
 from engine.tokens import Logits, as_tokens
@@ -40,6 +40,7 @@ class Lane:
         self._tuning = tuning
         self._totals = totals
         self._batcher = Batcher(self.jobs, cache.pool, tuning)
+        self._held: list[tuple[Job, Report]] = []
 
     @property
     def is_busy(self) -> bool:
@@ -47,11 +48,27 @@ class Lane:
 
     def step(self) -> None:
         """Give each reply a token, and the most urgent prompt a chunk."""
+        if self._held and (self.jobs.waiting or any(job.restoring for job in self.jobs.running)):
+            self._send_reports()  # evictions and restores can take long
         self.jobs.admit()
         self._restore()
         for batch in self._batches():
             if batch and self.jobs.make_room(size(batch)):
                 self._compute(batch)
+        if not self.jobs.running:
+            self._send_reports()
+
+    def _report(self, job: Job, report: Report) -> None:
+        """A GPU would idle while the HTTP thread wrote, so reports wait until it has work again."""
+        if self._tuning.on_gpu:
+            self._held.append((job, report))
+        else:
+            job.report(job, report)
+
+    def _send_reports(self) -> None:
+        for job, report in self._held:
+            job.report(job, report)
+        self._held.clear()
 
     def _batches(self) -> Iterator[Batch]:
         return self._batcher.batches()
@@ -72,6 +89,7 @@ class Lane:
                 self._finish(job)
 
     def _compute(self, batch: Batch) -> None:
+        self._send_reports()
         started = time.perf_counter()
         try:
             rows = iter(self._decode(batch))
@@ -108,7 +126,7 @@ class Lane:
         self._after_run(job, len(run.tokens))
         if not job.usage.generated:
             job.clock()
-            job.report(job, Progress(job.position - drafted))
+            self._report(job, Progress(job.position - drafted))
         if rows:
             self._generate(job, rows, run.tokens[len(run.tokens) - drafted :].tolist())
         elif not job.pending:
@@ -137,7 +155,7 @@ class Lane:
                 piece = job.reply.next(row)
                 job.tokens = np.concatenate([job.tokens, as_tokens([piece.token])])
                 job.usage.generated += 1
-                job.report(job, piece)
+                self._report(job, piece)
                 if drafter := self._batcher.drafter:
                     job.guess = drafter.follow(job.guess, job.tokens)
                 if piece.token != expected or job.reply.ending:
@@ -175,12 +193,12 @@ class Lane:
         if job.pins_slot:
             self.cache.pin(job.slot)
         if reply := job.reply:
-            job.report(
+            self._report(
                 job, Finished(reply.ending or "limit", reply.text.flush(), reply.text.stopped_by)
             )
         else:
-            job.report(job, Finished("limit", "", None))
+            self._report(job, Finished("limit", "", None))
 
     def _fail(self, job: Job, error: RequestError) -> None:
         self.jobs.release(job)
-        job.report(job, error)
+        self._report(job, error)
