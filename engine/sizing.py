@@ -11,6 +11,8 @@ from engine.tokens import as_tokens
 
 GIB = 2**30
 PLAIN_SLOTS = 64
+# With 32 sequences or more, llama.cpp turns flash attention off if only some layers are on a GPU.
+SPLIT_MODEL_SLOTS = 30
 STATEFUL_SLOTS = (4, 32)
 # On a CPU the RAM tier is the same memory and restores in milliseconds, so the pool stays modest.
 CPU_POOL_TOKENS = 32_768
@@ -77,6 +79,8 @@ def fit(
     if footprint.state_bytes and not settings.slots:
         fewest, most = STATEFUL_SLOTS
         slots = max(fewest, min(most, memory // 4 // (footprint.state_bytes + window * cell)))
+    if on_gpu and is_split(settings, model) and not settings.slots:
+        slots = min(slots, SPLIT_MODEL_SLOTS)
     states = (slots + 1) * footprint.state_bytes
     affordable = (memory - states) // cell
     if not (settings.ctx or settings.kv_tokens) and affordable < min(
@@ -102,6 +106,10 @@ def fit(
             "Lower --ctx or --kv-tokens."
         )
     return Sizes(context, pool, cells, slots, batch)
+
+
+def is_split(settings: WorkerSettings, model: Model) -> bool:
+    return 0 <= settings.gpu_layers <= model.layers  # the output counts as one more layer
 
 
 def offloaded_share(settings: WorkerSettings, model: Model) -> float:

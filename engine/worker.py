@@ -58,7 +58,7 @@ def load(settings: WorkerSettings) -> Loaded:
     model = Model(
         settings.model, gpu_layers=settings.gpu_layers, gpu=own[0].index if len(own) == 1 else None
     )
-    if not 0 <= settings.gpu_layers <= model.layers:  # the output counts as one more layer
+    if not sizing.is_split(settings, model):
         # The CPU only looks up embeddings, and a team of threads would wait for its slowest member.
         threads = settings.threads or 1
 
@@ -78,7 +78,8 @@ class Worker:
         self.loaded = loaded
         self.footprint = sizing.measure(model, loaded.threads)
         gpu_memory = loaded.gpu_memory() if loaded.gpu_memory else None
-        self.sizes = sizes = sizing.fit(settings, model, self.footprint, gpu_memory)
+        sizes, context = self._allocate(gpu_memory)
+        self.sizes = sizes
         self.is_stateful = self.footprint.state_bytes > 0
         # Some models switch to other position frequencies in a context past their original one.
         original = int(model.architecture_value("rope.scaling.original_context_length") or 0)
@@ -104,11 +105,24 @@ class Worker:
             not model.is_recurrent,
             settings.draft,
         )
-        context = loaded.context(cells=sizes.cells, sequences=sizes.slots, batch=sizes.batch)
         pool = Pool(context, sizes.slots, sizes.pool)
         cache = PrefixCache(context, pool, self.tiers, publish, is_stateful=self.is_stateful)
         lane = Lane(context, cache, self._tuning, self.totals)
         self.loop = DecodeLoop(lane, self.tiers, self._open_deterministic)
+
+    def _allocate(self, gpu_memory: int | None) -> tuple[sizing.Sizes, Context]:
+        """Without flash attention, which llama.cpp may turn off, a pool needs far more scratch."""
+        settings = self.loaded.settings
+        while True:
+            sizes = sizing.fit(settings, self.loaded.model, self.footprint, gpu_memory)
+            try:
+                return sizes, self.loaded.context(
+                    cells=sizes.cells, sequences=sizes.slots, batch=sizes.batch
+                )
+            except LlamaError:
+                if gpu_memory is None or settings.ctx or settings.kv_tokens:
+                    raise
+                gpu_memory //= 2
 
     def _open_deterministic(self, job: Job) -> DeterministicLane:
         needed = min(self.sizes.context, len(job.tokens) + job.max_tokens) + BLOCK_TOKENS
