@@ -97,6 +97,8 @@ def simulate(
         while running and running[0][0] <= now:
             backends[heapq.heappop(running)[2]].load.end(0)
         matches = index.match(request.blocks, names, Sighting())
+        # A trace has no roles. At most its first block, the system prompt, is seen before a turn.
+        is_opening = max(matches.values(), default=0) <= 1
         options = [
             planner.Option(
                 cached=min(request.tokens, matches.get(Holder(b.name, "pool"), 0) * BLOCK_TOKENS),
@@ -104,7 +106,8 @@ def simulate(
                 wait=b.load.backlog(now),
                 speed=speed,
                 active=b.load.active,
-                churn=b.load.churn(now),
+                churn=b.load.churn.at(now),
+                openings=b.load.openings.at(now) if is_opening else 0,
             )
             for b in backends
         ]
@@ -112,7 +115,7 @@ def simulate(
         shared = (common_blocks(request.blocks, blocks) * BLOCK_TOKENS for blocks in others)
         chosen = policy(number, options, request.tokens, shared)
         load = backends[chosen].load
-        load.start(backends[chosen].serve(request), speed, now)
+        load.start(backends[chosen].serve(request), speed, now, is_opening=is_opening)
         waits.append(load.backlog(now))
         ends = now + waits[-1] + request.reply_tokens / REPLY_TOKENS_PER_SECOND
         heapq.heappush(running, (ends, number, chosen))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,7 +23,8 @@ def conda_program(name: str, spec: str) -> Path:
     prefix = TOOLS / name
     program = prefix / "bin" / name
     if not program.exists():
-        asyncio.run(_install(spec, prefix))
+        with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop already
+            thread.submit(asyncio.run, _install(spec, prefix)).result()
     return program
 
 

@@ -18,7 +18,7 @@ from gateway.routing.keepers.base import Keeper, SlotTakenError
 from gateway.routing.keepers.choice import Keepers
 from gateway.routing.ledger import Ledger
 from gateway.routing.quotas import Quotas
-from gateway.routing.siting import Siting, Waiters
+from gateway.routing.siting import Siting, Waiters, speed_of
 from gateway.routing.ticket import Placement, Ticket
 
 LOOK_AHEAD = 16  # of a user's requests for a model, past those that wait for a certain backend
@@ -159,8 +159,8 @@ class Dispatcher:
         keeper.reserve(placement, self.siting.elsewhere.leased)
         self._open[placement] = (keeper, self.queue.start(ticket.user, ticket))
         self._charge(placement, placement.to_compute)
-        speed = load.measured_speed or self.siting.usual_speed(backends)
-        load.start(placement.to_compute, speed, placement.started)
+        speed = speed_of(placement.backend, backends)
+        load.start(placement.to_compute, speed, placement.started, is_opening=ticket.is_opening)
         self.siting.flights.add(placement)
         placement.on_progress = self._dispatch
         self._report()

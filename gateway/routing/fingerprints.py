@@ -36,6 +36,8 @@ class Fingerprint:
     """The prompt's length, which may be an estimate."""
     marks: Sequence[int] = ()
     """For the last few of `blocks`, the tokens that a match up to there stands for."""
+    home: tuple[str | None, int] = (None, 0)
+    """The worker that answered the turn before, and the tokens to the end of its reply."""
 
     def tokens_in(self, matched: int) -> int:
         into_marks = matched - (len(self.blocks) - len(self.marks))
@@ -59,6 +61,7 @@ class _Known(NamedTuple):
 class Fingerprints:
     def __init__(self) -> None:
         self._known = Lru[BlockHash, _Known](REMEMBERED_BLOCKS)
+        self._homes = Lru[BlockHash, str](REMEMBERED_BLOCKS // 32)
         self._learning: dict[BlockHash, asyncio.Task[_Known]] = {}
 
     async def of(
@@ -83,16 +86,19 @@ class Fingerprints:
             marks = [link(root, outline.hashes[part]) for part in outline.requests]
             return Fingerprint(known.blocks + marks, sizes[-1], sizes)
 
-        if earlier and (before := self._known.get(link(root, outline.hashes[earlier[-1]]))):
-            replied, whole = (
-                _estimate(before, outline, earlier[-1], n) for n in (earlier[-1] + 1, last)
+        previous = link(root, outline.hashes[earlier[-1] if earlier else 0])
+        if before := self._known.get(previous):
+            replied = _estimate(before, outline, earlier[-1], earlier[-1] + 1)
+            home = (self._homes.get(previous), replied)
+            return Fingerprint(
+                before.blocks, _estimate(before, outline, earlier[-1], last), home=home
             )
-            return Fingerprint(before.blocks, whole, [replied][: len(before.blocks)])
         return Fingerprint(*await self._learn(call, outline, last, backend, scope))
 
     def remember(self, call: Call, outline: Outline, backend: Backend, scope: str) -> None:
         """Work out this request's blocks in the background, for the next turn to be found by."""
         if backend.profile.kind == "worker":
+            self._homes.put(link(_root(call, backend, scope), outline.hashes[-1]), backend.owner)
             self._learn(call, outline, len(outline.parts) - 1, backend, scope)
 
     def _learn(

@@ -1,10 +1,24 @@
 """How busy a backend is, and how fast, as far as this gateway's own requests show."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 ASSUMED_SPEED = 1000.0
-CHURN_HALF_LIFE_SECONDS = 300
+HALF_LIFE_SECONDS = 300
 ENOUGH_TOKENS_TO_TIME = 64
+
+
+@dataclass
+class Fading:
+    """A total in which the past counts for less and less."""
+
+    _total: float = 0.0
+    _time: float = 0.0
+
+    def at(self, now: float) -> float:
+        return float(self._total * 0.5 ** ((now - self._time) / HALF_LIFE_SECONDS))
+
+    def add(self, amount: float, now: float) -> None:
+        self._total, self._time = self.at(now) + amount, now
 
 
 @dataclass
@@ -13,21 +27,19 @@ class Load:
     prefilling: int = 0
     measured_speed: float | None = None
     request_seconds: float = 1.0
+    churn: Fading = field(default_factory=Fading)
+    openings: Fading = field(default_factory=Fading)
     _prefill_ends: float = 0.0
-    _churn: float = 0.0
-    _churn_time: float = 0.0
 
     def backlog(self, now: float) -> float:
         return max(0.0, self._prefill_ends - now)
 
-    def churn(self, now: float) -> float:
-        return float(self._churn * 0.5 ** ((now - self._churn_time) / CHURN_HALF_LIFE_SECONDS))
-
-    def start(self, tokens: int, speed: float, now: float) -> None:
+    def start(self, tokens: int, speed: float, now: float, *, is_opening: bool) -> None:
         self.active += 1
         self.prefilling += 1
         self._prefill_ends = max(now, self._prefill_ends) + tokens / speed
-        self._churn, self._churn_time = self.churn(now) + tokens, now
+        self.churn.add(tokens, now)
+        self.openings.add(is_opening, now)
 
     def end_prefill(self) -> None:
         self.prefilling -= 1

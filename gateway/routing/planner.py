@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 COMPUTE_WEIGHT = 3  # computing delays everyone else too, and waiting delays one request
 RESTORE_SPEEDUP = 50  # over computing the same tokens
+LATER_TURNS = 8  # that a new conversation is expected to bring to wherever it starts
+TURN_TOKENS = 1024  # the most that each is expected to add
 CROWDING_TOKENS = 16  # what each running reply costs a newcomer, as so many prompt tokens
 
 
@@ -21,6 +23,8 @@ class Option(NamedTuple):
     active: int
     churn: float
     """Tokens computed there lately. The more, the younger what a new one would push out."""
+    openings: float = 0.0
+    """Conversations begun there lately. Zero unless this request begins one too."""
 
 
 def choose(options: Sequence[Option], tokens: int, shared: Iterable[int]) -> int:
@@ -29,6 +33,8 @@ def choose(options: Sequence[Option], tokens: int, shared: Iterable[int]) -> int
     `shared` has, for each running request, the length of its common prefix with this prompt.
     """
     usual_churn = fmean(option.churn for option in options) or 1.0
+    usual_openings = fmean(option.openings for option in options) or 1.0
+    turn_tokens = min(TURN_TOKENS, tokens - max(option.cached for option in options))
     longest_first = sorted(shared, reverse=True)
     own_share = cache(lambda cached: _own_share(cached, tokens, longest_first))
 
@@ -37,7 +43,8 @@ def choose(options: Sequence[Option], tokens: int, shared: Iterable[int]) -> int
         computing = COMPUTE_WEIGHT * own_share(option.cached)
         displacing = missing * option.churn / usual_churn
         other_work = option.restored / RESTORE_SPEEDUP + CROWDING_TOKENS * option.active
-        return option.wait + (computing + displacing + other_work) / option.speed
+        later = LATER_TURNS * turn_tokens * option.openings / usual_openings
+        return option.wait + (computing + displacing + other_work + later) / option.speed
 
     return min(range(len(options)), key=lambda index: cost(options[index]))
 

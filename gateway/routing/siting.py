@@ -52,8 +52,9 @@ class Siting:
 
         best = offers[0]
         if len(offers) > 1:
-            usual = self.usual_speed(backends)
-            options = [self._option(offer, ahead.counts[offer.backend], usual) for offer in offers]
+            options = [
+                self._option(offer, ahead.counts[offer.backend], backends) for offer in offers
+            ]
             lengths = [flight.fingerprint.tokens_in(blocks) for flight, blocks in shared.items()]
             best = offers[planner.choose(options, best.fingerprint.tokens, lengths)]
         if not self._fits_pool(best):
@@ -65,10 +66,6 @@ class Siting:
             o.fingerprint.tokens_in(max(o.matches.values(), default=0)) for o in offers
         )
         return best
-
-    def usual_speed(self, backends: list[Backend]) -> float:
-        measured = [speed for backend in backends if (speed := backend.load.measured_speed)]
-        return fmean(measured) if measured else ASSUMED_SPEED
 
     def _shared_blocks(self, ticket: Ticket) -> dict[Placement, int]:
         """How many blocks the prompt has in common with each request in flight."""
@@ -91,15 +88,19 @@ class Siting:
             if blocks := max(joined, default=0):
                 matches[Holder(backend.owner, "flight")] = blocks
         usable = keeper.usable(matches, fingerprint, self.elsewhere.leased)
-        if ticket.call.body.get("cache_prompt") is False:
+        if not (may_reuse := ticket.call.body.get("cache_prompt") is not False):
             usable = {}
         source = max(usable, key=lambda holder: (usable[holder], _nearness(holder)), default=None)
         predicted = fingerprint.tokens_in(usable[source]) if source else 0
+        home, replied = fingerprint.home
+        has_blocks = max(usable.values(), default=0) == len(fingerprint.blocks)
+        if home == backend.owner and has_blocks and may_reuse:
+            predicted = replied  # the last partial block and the reply are only there
         in_flight = fingerprint.tokens_in(usable.get(Holder(backend.owner, "flight"), 0))
         cells = fingerprint.tokens - in_flight
         return Placement(ticket, backend, fingerprint, matches, source, predicted, cells=cells)
 
-    def _option(self, offer: Placement, ahead: int, usual_speed: float) -> planner.Option:
+    def _option(self, offer: Placement, ahead: int, peers: list[Backend]) -> planner.Option:
         backend, load, now = offer.backend, offer.backend.load, time.monotonic()
         active, backlog = self.elsewhere.loads.get(backend.owner, (0, 0.0))
         wait = load.backlog(now) + backlog
@@ -113,9 +114,10 @@ class Siting:
             cached=offer.predicted,
             restored=offer.predicted if is_stored else 0,
             wait=wait,
-            speed=load.measured_speed or usual_speed,
+            speed=speed_of(backend, peers),
             active=load.active + active,
-            churn=load.churn(now),
+            churn=load.churn.at(now),
+            openings=load.openings.at(now) if offer.ticket.is_opening else 0,
         )
 
     def _fits_pool(self, offer: Placement) -> bool:
@@ -135,6 +137,19 @@ class Siting:
             return True
         is_short = offer.to_compute <= SHORT_PROMPT_SECONDS * (load.measured_speed or ASSUMED_SPEED)
         return is_short or load.backlog(time.monotonic()) < FULL_BACKLOG_SECONDS
+
+
+def speed_of(backend: Backend, peers: list[Backend]) -> float:
+    """Timings are noisy, and a backend that seemed slow once would get no work to prove itself on.
+
+    So our own workers all count as alike, and other servers unless they clearly differ.
+    """
+    own = backend.load.measured_speed
+    alike = [peer for peer in peers if peer.is_supervised] if backend.is_supervised else peers
+    measured = [speed for peer in alike if (speed := peer.load.measured_speed)]
+    usual = fmean(measured) if measured else ASSUMED_SPEED
+    is_apart = own and not backend.is_supervised and abs(own - usual) > usual / 3
+    return own if own and is_apart else usual
 
 
 def _nearness(holder: Holder) -> int:

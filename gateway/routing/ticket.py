@@ -35,6 +35,10 @@ class Ticket:
     stranded_since: float | None = None
     placed: "asyncio.Future[Placement]" = field(init=False)
 
+    @property
+    def is_opening(self) -> bool:
+        return self.outline is not None and "assistant" not in self.outline.roles
+
 
 @dataclass(eq=False)
 class Placement:

@@ -63,3 +63,11 @@ def test_a_conversation_returns_to_the_worker_and_slot_that_redis_names(models, 
             places.add(reply.backend)
         assert places == {"worker-0", "worker-1"}
         assert all(store.ttl(key) != -1 for key in store.keys())  # noqa: SIM118
+
+
+def test_a_turn_shorter_than_a_block_returns_to_the_worker_that_has_its_reply(models):
+    with gateway("--model", models["full"], "--workers", 2, "--cache-disk", 0) as server:
+        for number in range(4):
+            history = [user(f"Question {number}")]
+            history += [chat(server, history, max_tokens=300).message, user("More")]
+            assert chat(server, history).cached > 300
