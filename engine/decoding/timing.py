@@ -6,6 +6,8 @@ import numpy as np
 
 MEMORY = 0.99
 REFIT_EVERY = 8
+# Time that the steps so far do not pin on size counts as fixed, so larger batches get tried.
+RIDGE = np.diag([0.001, 0.001, 0.1, 0.1])
 FORGET_AFTER_STEPS = 1000
 
 
@@ -37,8 +39,7 @@ class DecodeCost:
     def _refit(self) -> None:
         rows, self._unfitted = np.array(self._unfitted), []
         self._moments = MEMORY ** len(rows) * self._moments + rows.T @ rows
-        # The ridge makes a shape that has not been seen lately look cheap, so it gets tried.
-        weights = np.linalg.solve(self._moments[:4, :4] + 0.01 * np.eye(4), self._moments[:4, 4])
+        weights = np.linalg.solve(self._moments[:4, :4] + RIDGE, self._moments[:4, 4])
         self._weights = weights.tolist()
 
 

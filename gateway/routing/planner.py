@@ -9,7 +9,7 @@ COMPUTE_WEIGHT = 3  # computing delays everyone else too, and waiting delays one
 RESTORE_SPEEDUP = 50  # over computing the same tokens
 LATER_TURNS = 8  # that a new conversation is expected to bring to wherever it starts
 TURN_TOKENS = 1024  # the most that each is expected to add
-CROWDING_TOKENS = 16  # what each running reply costs a newcomer, as so many prompt tokens
+CROWDING_TOKENS = 16  # for each running reply
 
 
 class Option(NamedTuple):
@@ -20,7 +20,8 @@ class Option(NamedTuple):
     wait: float
     speed: float
     """Prompt tokens a second."""
-    active: int
+    crowding: int
+    """What the running replies cost a newcomer, as so many prompt tokens."""
     churn: float
     """Tokens computed there lately. The more, the younger what a new one would push out."""
     openings: float = 0.0
@@ -42,7 +43,7 @@ def choose(options: Sequence[Option], tokens: int, shared: Iterable[int]) -> int
         missing = max(0, tokens - option.cached)
         computing = COMPUTE_WEIGHT * own_share(option.cached)
         displacing = missing * option.churn / usual_churn
-        other_work = option.restored / RESTORE_SPEEDUP + CROWDING_TOKENS * option.active
+        other_work = option.restored / RESTORE_SPEEDUP + option.crowding
         later = LATER_TURNS * turn_tokens * option.openings / usual_openings
         return option.wait + (computing + displacing + other_work + later) / option.speed
 

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.decoding.drafting import LONGEST_MATCH, Drafter
+from engine.decoding.drafting import LONGEST_MATCH, Candidate, Drafter
+from engine.decoding.timing import DecodeCost
 from engine.tokens import as_tokens
 
 
@@ -16,3 +17,14 @@ def test_the_guess_follows_the_latest_of_the_longest_matches(tokens):
     ]
     guess = Drafter().follow(None, as_tokens(tokens))
     assert (guess and (guess.matched, guess.position)) == max(matches, default=None)
+
+
+def test_long_drafts_are_tried_when_only_short_ones_have_been_timed():
+    cost, drafter, tokens = DecodeCost(), Drafter(), as_tokens([*range(40)] * 2)
+    for size, seconds in [(1, 0.007), (2, 0.013)] * 50:
+        cost.observe(size, 600 * size, seconds)
+    guess = None
+    for end in range(45, 80):
+        guess = drafter.follow(guess, tokens[:end])
+
+    assert drafter.lengths([Candidate(guess, 600, 100)], 100, cost)[0] > 4

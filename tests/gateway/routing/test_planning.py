@@ -7,7 +7,7 @@ from gateway.keys import User
 from gateway.routing.fair_queue import FairQueue
 from gateway.routing.planner import Option, choose
 
-IDLE = Option(cached=0, restored=0, wait=0, speed=1000, active=0, churn=0)
+IDLE = Option(cached=0, restored=0, wait=0, speed=1000, crowding=0, churn=0)
 
 
 def test_a_conversation_waits_for_its_cache_but_not_for_ever():
