@@ -145,8 +145,9 @@ def speed_of(backend: Backend, peers: list[Backend]) -> float:
     So our own workers all count as alike, and other servers unless they clearly differ.
     """
     own = backend.load.measured_speed
-    alike = [peer for peer in peers if peer.is_supervised] if backend.is_supervised else peers
-    measured = [speed for peer in alike if (speed := peer.load.measured_speed)]
+    timed = {peer: speed for peer in peers if (speed := peer.load.measured_speed)}
+    siblings = [speed for peer, speed in timed.items() if peer.is_supervised]
+    measured = siblings if backend.is_supervised and siblings else list(timed.values())
     usual = fmean(measured) if measured else ASSUMED_SPEED
     is_apart = own and not backend.is_supervised and abs(own - usual) > usual / 3
     return own if own and is_apart else usual

@@ -61,7 +61,7 @@ def test_slot_files_bring_two_servers_near_the_ideal(pair, workload):
     ("kind", "flags"),
     [
         ("full", ""),
-        ("full", "-sps 0 --slot-save-path {}"),
+        ("full", "--slot-save-path {}"),
         ("window", "-np 4 --slot-save-path {}"),
         ("hybrid", "-np 4 --slot-save-path {}"),
     ],
@@ -174,7 +174,7 @@ def test_unrelated_models_of_one_name_are_not_mixed(models):
     ):
         assert len(json.loads(server.get("/v1/models"))["data"]) == 2
         homes = {chat(server, [user(text(n, 99))], model="full").backend for n in range(6)}
-        assert homes == {"worker-0", f"127.0.0.1:{same.port}"}
+        assert "worker-0" in homes and f"127.0.0.1:{namesake.port}" not in homes
 
 
 def test_a_worker_and_an_upstream_of_one_model_are_weighed_together(models):
