@@ -115,7 +115,7 @@ class Siting:
             restored=offer.predicted if is_stored else 0,
             wait=wait,
             speed=speed_of(backend, peers),
-            crowding=(load.active + active) * self._keepers.of(backend).crowding_tokens,
+            crowding=(load.active + active) * planner.CROWDING_TOKENS,
             churn=load.churn.at(now),
             openings=load.openings.at(now) if offer.ticket.is_opening else 0,
         )

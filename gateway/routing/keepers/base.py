@@ -9,7 +9,6 @@ from gateway.backends.backend import Backend
 from gateway.lru import Lru
 from gateway.routing.fingerprints import Fingerprint
 from gateway.routing.index import Holder, Index, Matches
-from gateway.routing.planner import CROWDING_TOKENS
 from gateway.routing.ticket import Placement
 
 BELIEVED_BLOCKS = 16_384  # about what llama-server's default RAM cache holds of a small model
@@ -20,8 +19,6 @@ class SlotTakenError(Exception):
 
 
 class Keeper:
-    crowding_tokens = CROWDING_TOKENS
-
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 

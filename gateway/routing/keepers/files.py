@@ -36,8 +36,6 @@ class Note(BaseModel):
 
 
 class FileKeeper(PinnedKeeper):
-    crowding_tokens = 112  # a saved conversation moves at little cost, so an even load counts more
-
     def __init__(self, backend: Backend, slots: Slots, fleet: Callable[[], list[Backend]]) -> None:
         super().__init__(backend, slots)
         self.pinning = Lever(trust=0.75)
