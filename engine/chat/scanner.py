@@ -36,10 +36,6 @@ class Scanner:
     def end(self) -> None:
         self._ended = True
 
-    @property
-    def exhausted(self) -> bool:
-        return self._ended and self._position == len(self._text)
-
     def settle(self) -> str:
         """The text read since the last call: what a failed attempt must hand on as content."""
         text = "".join(self._taken)
