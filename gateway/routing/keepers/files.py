@@ -10,21 +10,19 @@ from contextlib import asynccontextmanager, suppress
 from pydantic import BaseModel, ValidationError
 
 from engine.cache.blocks import BLOCK_TOKENS, Chain, pack, unpack
-from engine.errors import RequestError
-from engine.tokens import NO_TOKENS, Tokens, common_prefix
+from engine.tokens import NO_TOKENS, Tokens
 from gateway.backends.backend import Backend
-from gateway.conversation import has_media, leading_system
 from gateway.routing.fingerprints import Fingerprint
 from gateway.routing.index import Holder, Matches, leading
 from gateway.routing.keepers.base import SlotTakenError
 from gateway.routing.keepers.lever import Lever
 from gateway.routing.keepers.pinned import PinnedKeeper, Slots, Tenancy
+from gateway.routing.keepers.preambles import WORTH_PRIMING_BLOCKS, preamble_of
 from gateway.routing.keepers.ring import Ring
 from gateway.routing.keepers.shelf import CONVERSATION, PREAMBLE, Shelf
 from gateway.routing.ticket import Placement
 from gateway.usage import Usage
 
-WORTH_PRIMING_BLOCKS = 4
 WORTH_SAVING_TOKENS = 32
 OTHERS_SAVE_SECONDS = 1.0  # after which another replica's slot is running, not being saved
 
@@ -117,7 +115,7 @@ class FileKeeper(PinnedKeeper):
         source = placement.source
         is_file = source is not None and not source.place.startswith("slot:")
         in_file = placement.matches[source] if source and is_file else 0
-        preamble = NO_TOKENS if fingerprint.is_own(in_file) else await self._preamble(placement)
+        preamble = NO_TOKENS if fingerprint.is_own(in_file) else await preamble_of(placement)
         wanted = len(preamble) // BLOCK_TOKENS
         restored = None
         # A file with the preamble alone is the only sure thing until rewinding has proved itself.
@@ -134,33 +132,6 @@ class FileKeeper(PinnedKeeper):
             fingerprint.tokens_in(in_slot),
             self.pinning if is_whole else self.rewinding,
         )
-
-    async def _preamble(self, placement: Placement) -> Tokens:
-        """The tokens of the system prompt and the tools, up to where the first message differs."""
-        ticket, tokenizer = placement.ticket, self.backend.tokenizer
-        body = ticket.call.body
-        if (
-            not (ticket.outline and tokenizer)
-            or body.get("lora")
-            or body.get("cache_prompt") is False
-        ):
-            return NO_TOKENS
-        system = body["messages"][: leading_system(body["messages"])]
-        if ticket.outline.sizes[len(system)] < WORTH_PRIMING_BLOCKS * BLOCK_TOKENS or has_media(
-            system
-        ):
-            return NO_TOKENS
-        openings = (
-            body | {"messages": [*system, {"role": "user", "content": text}]} for text in "A1"
-        )
-        try:
-            first, second = [
-                await tokenizer.tokens(opening, ticket.user.scope) for opening in openings
-            ]
-        except RequestError:
-            return NO_TOKENS
-        is_too_long = placement.fingerprint.tokens >= self.backend.profile.context
-        return NO_TOKENS if is_too_long else first[: common_prefix(first, second)]
 
     async def _prime(self, placement: Placement, slot: int, note: Note, preamble: Tokens) -> None:
         body = {"prompt": preamble.tolist(), "n_predict": 0, "id_slot": slot, "cache_prompt": True}
