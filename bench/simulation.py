@@ -105,7 +105,7 @@ def simulate(
                 restored=0,
                 wait=b.load.backlog(now),
                 speed=speed,
-                crowding=b.load.active * planner.CROWDING_TOKENS,
+                running=b.load.active,
                 churn=b.load.churn.at(now),
                 openings=b.load.openings.at(now) if is_opening else 0,
             )

@@ -13,6 +13,7 @@ class Usage:
     cached: int = 0
     generated: int = 0
     prompt_seconds: float = 0.0
+    reply_seconds: float = 0.0
     primed: int = 0
     """Tokens that a priming request computed for this one. The backend calls them cached."""
     tiers: Counter[str] = field(default_factory=Counter)
@@ -49,6 +50,7 @@ class Usage:
         self.cached += cached
         self.generated += _count(usage.get("completion_tokens", timings.get("predicted_n")))
         self.prompt_seconds = max(self.prompt_seconds, _number(timings.get("prompt_ms")) / 1000)
+        self.reply_seconds = max(self.reply_seconds, _number(timings.get("predicted_ms")) / 1000)
         self.tiers.update({tier: _count(n) for tier, n in _object(ours.get("reused")).items()})
         self.known += _count(ours.get("known"))
         self.slot = slot if isinstance(slot := ours.get("slot"), int) else self.slot

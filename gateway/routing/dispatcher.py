@@ -171,6 +171,7 @@ class Dispatcher:
         if usage.is_reported:
             self._charge(placement, usage.computed + usage.generated - placement.to_compute)
             backend.load.time_prefill(usage.computed - usage.primed, usage.prompt_seconds)
+            backend.load.time_reply(usage.reply_seconds)
         else:  # a client that hangs up early has still had about a token in each chunk
             self._charge(
                 placement, -placement.to_compute if placement.is_refused else placement.chunks

@@ -17,6 +17,11 @@ class Holder(NamedTuple):
     owner: str  # a backend, or a disk tier that several share
     place: str
 
+    @property
+    def slot(self) -> int | None:
+        kind, _, number = self.place.partition(":")
+        return int(number) if kind == "slot" else None
+
 
 Matches = dict[Holder, int]
 """How many of a prompt's leading blocks each holder has. Those with none are left out."""

@@ -1,6 +1,7 @@
 """How busy a backend is, and how fast, as far as this gateway's own requests show."""
 
 from dataclasses import dataclass, field
+from statistics import fmean
 
 ASSUMED_SPEED = 1000.0
 HALF_LIFE_SECONDS = 300
@@ -26,7 +27,10 @@ class Load:
     active: int = 0
     prefilling: int = 0
     measured_speed: float | None = None
+    timings: int = 0
     request_seconds: float = 1.0
+    reply_seconds: float = 0.0
+    """The time that the backend gives to one reply, out of what running replies share."""
     churn: Fading = field(default_factory=Fading)
     openings: Fading = field(default_factory=Fading)
     _prefill_ends: float = 0.0
@@ -50,8 +54,13 @@ class Load:
         self.active -= 1
         self.request_seconds += (seconds - self.request_seconds) / 8
 
+    def time_reply(self, seconds: float) -> None:
+        share = seconds / self.active
+        self.reply_seconds = fmean((self.reply_seconds or share, share), (7, 1))
+
     def time_prefill(self, tokens: int, seconds: float) -> None:
         if tokens >= ENOUGH_TOKENS_TO_TIME and seconds > 0:
+            self.timings += 1
             speed = tokens / seconds
             known = self.measured_speed or speed
             # A timing includes waiting for other prompts, so the fast ones are nearer the truth.

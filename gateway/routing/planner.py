@@ -20,12 +20,13 @@ class Option(NamedTuple):
     wait: float
     speed: float
     """Prompt tokens a second."""
-    crowding: int
-    """What the running replies cost a newcomer, as so many prompt tokens."""
+    running: int
     churn: float
     """Tokens computed there lately. The more, the younger what a new one would push out."""
     openings: float = 0.0
     """Conversations begun there lately. Zero unless this request begins one too."""
+    moving: float = 0.0
+    """The seconds that another server would spend on saving the cached tokens for this one."""
 
 
 def choose(options: Sequence[Option], tokens: int, shared: Iterable[int]) -> int:
@@ -43,9 +44,24 @@ def choose(options: Sequence[Option], tokens: int, shared: Iterable[int]) -> int
         missing = max(0, tokens - option.cached)
         computing = COMPUTE_WEIGHT * own_share(option.cached)
         displacing = missing * option.churn / usual_churn
-        other_work = option.restored / RESTORE_SPEEDUP + option.crowding
+        other_work = option.restored / RESTORE_SPEEDUP + option.running * CROWDING_TOKENS
         later = LATER_TURNS * turn_tokens * option.openings / usual_openings
-        return option.wait + (computing + displacing + other_work + later) / option.speed
+        seconds = option.wait + COMPUTE_WEIGHT * option.moving
+        return seconds + (computing + displacing + other_work + later) / option.speed
+
+    return min(range(len(options)), key=lambda index: cost(options[index]))
+
+
+def soonest(options: Sequence[Option], tokens: int, reply_tokens: float) -> int:
+    """Among servers with one cache between them, nothing is at stake but time.
+
+    A reply takes a server as long as `reply_tokens` of a prompt, and shares it with those running.
+    """
+
+    def cost(option: Option) -> float:
+        replies = (option.running + 1) * max(reply_tokens, CROWDING_TOKENS)
+        work = tokens - option.cached + option.restored / RESTORE_SPEEDUP + replies
+        return option.wait + COMPUTE_WEIGHT * option.moving + work / option.speed
 
     return min(range(len(options)), key=lambda index: cost(options[index]))
 

@@ -13,11 +13,13 @@ from gateway.routing.index import Holder, Index, Sighting, common_blocks
 from gateway.routing.keepers.choice import Keepers
 from gateway.routing.ledger import Elsewhere
 from gateway.routing.load import ASSUMED_SPEED
+from gateway.routing.pools import Pools
 from gateway.routing.ticket import Placement, Ticket
 
 # Once a worker has this much prefill ahead, long prompts stay in the queue, where order is fair.
 FULL_BACKLOG_SECONDS = 1.0
 SHORT_PROMPT_SECONDS = 0.25
+TIMINGS_TO_TELL_APART = 8  # prompts that share a batch each seem slow
 IN_A_SLOT = ("slot", "flight", "server")
 NEAREST_FIRST = ("slot", "flight", "preamble", "ram")
 
@@ -43,20 +45,14 @@ class Siting:
         shared = self._shared_blocks(ticket)
         offers = [self._offer(ticket, backend, shared) for backend in backends]
         offers = [o for o in offers if o.fingerprint.tokens < o.backend.profile.context] or offers
-        most = max(offer.matches.get(offer.source, 0) if offer.source else 0 for offer in offers)
+        most = max(offer.matched for offer in offers)
         if any(
             self._keepers.of(o.backend).is_about_to_offer(o, shared, self.elsewhere.leased, most)
             for o in offers
         ):
             return None
 
-        best = offers[0]
-        if len(offers) > 1:
-            options = [
-                self._option(offer, ahead.counts[offer.backend], backends) for offer in offers
-            ]
-            lengths = [flight.fingerprint.tokens_in(blocks) for flight, blocks in shared.items()]
-            best = offers[planner.choose(options, best.fingerprint.tokens, lengths)]
+        best = self._best(offers, shared, ahead) if len(offers) > 1 else offers[0]
         if not self._fits_pool(best):
             ahead.for_space.add(best.backend)
         if best.backend in ahead.for_space or not self._can_start(best):
@@ -66,6 +62,20 @@ class Siting:
             o.fingerprint.tokens_in(max(o.matches.values(), default=0)) for o in offers
         )
         return best
+
+    def _best(
+        self, offers: list[Placement], shared: dict[Placement, int], ahead: Waiters
+    ) -> Placement:
+        """The cache is chosen first, and then the server, if several share that cache."""
+        backends, tokens = [offer.backend for offer in offers], offers[0].fingerprint.tokens
+        pools = Pools(offers, self._keepers)
+        pools.lend_idle_slots()
+        options = {o: self._option(o, ahead.counts[o.backend], backends) for o in offers}
+        lengths = [flight.fingerprint.tokens_in(blocks) for flight, blocks in shared.items()]
+        best = offers[planner.choose([*options.values()], tokens, lengths)]
+        alike = [offer for offer in pools.around(best) if offer.predicted >= best.predicted]
+        reply_tokens = fmean(o.backend.load.reply_seconds * options[o].speed for o in alike)
+        return alike[planner.soonest([options[o] for o in alike], tokens, reply_tokens)]
 
     def _shared_blocks(self, ticket: Ticket) -> dict[Placement, int]:
         """How many blocks the prompt has in common with each request in flight."""
@@ -109,13 +119,18 @@ class Siting:
         ):
             turn = (ahead + 1) * load.request_seconds / max(1, load.active)
             wait += max(turn, now - offer.ticket.arrived)  # a wait that has dragged on may go on
+        moving = 0.0
+        if lender := offer.lender:
+            moving = self._keepers.of(lender).hand_over_seconds(offer.predicted) or 0.0
+            wait = max(wait, lender.load.backlog(now))
         is_stored = offer.source is not None and not offer.source.place.startswith(IN_A_SLOT)
         return planner.Option(
             cached=offer.predicted,
-            restored=offer.predicted if is_stored else 0,
+            restored=offer.predicted if is_stored or lender else 0,
             wait=wait,
             speed=speed_of(backend, peers),
-            crowding=(load.active + active) * planner.CROWDING_TOKENS,
+            running=load.active + active,
+            moving=moving,
             churn=load.churn.at(now),
             openings=load.openings.at(now) if offer.ticket.is_opening else 0,
         )
@@ -144,7 +159,7 @@ def speed_of(backend: Backend, peers: list[Backend]) -> float:
 
     So our own workers all count as alike, and other servers unless they clearly differ.
     """
-    own = backend.load.measured_speed
+    own = backend.load.measured_speed if backend.load.timings >= TIMINGS_TO_TELL_APART else None
     timed = {peer: speed for peer in peers if (speed := peer.load.measured_speed)}
     siblings = [speed for peer, speed in timed.items() if peer.is_supervised]
     measured = siblings if backend.is_supervised and siblings else list(timed.values())

@@ -33,6 +33,8 @@ class Ticket:
     failed_at: set[str] = field(default_factory=set)
     arrived: float = field(default_factory=time.monotonic)
     stranded_since: float | None = None
+    hoping_since: float | None = None
+    """When it began to wait for a slot that another replica may be saving."""
     placed: "asyncio.Future[Placement]" = field(init=False)
 
     @property
@@ -51,6 +53,10 @@ class Placement:
     predicted: int
     """How many tokens that is expected to save."""
     best_anywhere: int = 0
+    lender: Backend | None = None
+    """Another server, if `source` is an idle slot there."""
+    handed_over: "asyncio.Task[Holder | None] | None" = None
+    """The file that the lender saves that slot in."""
     slot: int | None = None
     fields: Json = field(default_factory=dict)
     """What the backend must be told on top of the call."""
@@ -64,6 +70,10 @@ class Placement:
     chunks: int = 0
     is_refused: bool = False
     on_progress: Callable[[], None] = lambda: None
+
+    @property
+    def matched(self) -> int:
+        return self.matches[self.source] if self.source else 0
 
     @property
     def to_compute(self) -> int:

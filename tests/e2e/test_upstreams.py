@@ -15,6 +15,7 @@ from tests.support.certificates import self_signed
 from tests.support.fakes import fake_server
 from tests.support.servers import (
     chat,
+    computed,
     eventually,
     gateway,
     http,
@@ -27,16 +28,9 @@ from tests.support.servers import (
     system,
     talking,
     text,
+    through,
     user,
 )
-
-
-def computed(*upstreams):
-    return sum(server.metric("llamacpp:prompt_tokens_total") for server in upstreams)
-
-
-def through(*upstreams):
-    return [flag for server in upstreams for flag in ("--upstream", server.url)]
 
 
 @pytest.fixture

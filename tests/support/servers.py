@@ -37,6 +37,14 @@ def llama_server(model, *flags, **options):
     return servers.llama_server(model, "--threads", 1, "--no-warmup", *flags, **options)
 
 
+def through(*upstreams):
+    return [flag for server in upstreams for flag in ("--upstream", server.url)]
+
+
+def computed(*upstreams):
+    return sum(server.metric("llamacpp:prompt_tokens_total") for server in upstreams)
+
+
 def post(server, path, body, key=None, **headers):
     authorization = {"Authorization": f"Bearer {key}"} if key else {}
     return http.post(server.url + path, json=body, headers=authorization | headers)

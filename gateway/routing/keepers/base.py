@@ -15,7 +15,7 @@ BELIEVED_BLOCKS = 16_384  # about what llama-server's default RAM cache holds of
 
 
 class SlotTakenError(Exception):
-    """Another replica leased the slot first."""
+    """A slot is not as the plan had it, so the request must be placed again."""
 
 
 class Keeper:
@@ -36,6 +36,10 @@ class Keeper:
         self, matches: Matches, fingerprint: Fingerprint, leased: Collection[str]
     ) -> Matches:
         return matches
+
+    def hand_over_seconds(self, tokens: int) -> float | None:
+        """The time to save an idle slot for another server to restore. None if it cannot."""
+        return None
 
     def reserve(self, placement: Placement, leased: Collection[str]) -> None:
         """Called as the request leaves the queue, before any other can be placed."""

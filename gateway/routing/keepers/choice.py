@@ -28,13 +28,16 @@ class Keepers:
         can = backend.abilities
         return files if can.has_slot_files and can.keeps_slots and files.pinning.pays else loose
 
+    def _files(self, backend: Backend) -> FileKeeper:
+        return self._made[backend][1]
+
     def _make(self, backend: Backend) -> tuple[LooseKeeper, FileKeeper, GuardKeeper]:
         current = self._fleet.backends
         self._made = {known: made for known, made in self._made.items() if known in current}
         slots = Slots(self._index, self._ledger)
         self._made[backend] = (
             LooseKeeper(backend, self._index),
-            FileKeeper(backend, slots, lambda: self._fleet.backends),
+            FileKeeper(backend, slots, lambda: self._fleet.backends, self._files),
             GuardKeeper(backend, slots),
         )
         return self._made[backend]

@@ -2,24 +2,26 @@
 
 A conversation is saved before its slot is reused, and restored when it returns. A long system
 prompt is computed once, saved, and restored into any slot of any server that shares the folder.
+An idle conversation moves to a less busy server in the same way.
 """
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager, suppress
-
-from pydantic import BaseModel, ValidationError
+from contextlib import asynccontextmanager
 
 from engine.cache.blocks import BLOCK_TOKENS, Chain, pack, unpack
 from engine.tokens import NO_TOKENS, Tokens
 from gateway.backends.backend import Backend
+from gateway.backends.client import BackendError
 from gateway.routing.fingerprints import Fingerprint
-from gateway.routing.index import Holder, Matches, leading
+from gateway.routing.index import Holder, Matches, Sighting, leading
 from gateway.routing.keepers.base import SlotTakenError
 from gateway.routing.keepers.lever import Lever
+from gateway.routing.keepers.note import Note, note_of
 from gateway.routing.keepers.pinned import PinnedKeeper, Slots, Tenancy
 from gateway.routing.keepers.preambles import WORTH_PRIMING_BLOCKS, preamble_of
-from gateway.routing.keepers.ring import Ring
 from gateway.routing.keepers.shelf import CONVERSATION, PREAMBLE, Shelf
+from gateway.routing.load import ASSUMED_SPEED
 from gateway.routing.ticket import Placement
 from gateway.usage import Usage
 
@@ -27,15 +29,16 @@ WORTH_SAVING_TOKENS = 32
 OTHERS_SAVE_SECONDS = 1.0  # after which another replica's slot is running, not being saved
 
 
-class Note(BaseModel):
-    blocks: str = ""
-    tokens: int = 0
-    ring: Ring = Ring()
-
-
 class FileKeeper(PinnedKeeper):
-    def __init__(self, backend: Backend, slots: Slots, fleet: Callable[[], list[Backend]]) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        slots: Slots,
+        fleet: Callable[[], list[Backend]],
+        keeper_of: Callable[[Backend], "FileKeeper"],
+    ) -> None:
         super().__init__(backend, slots)
+        self._keeper_of = keeper_of
         self.pinning = Lever(trust=0.75)
         # Window and hybrid models can only go on from the very end of what a slot holds.
         self.rewinding = Lever(trust=0.5)
@@ -62,20 +65,43 @@ class FileKeeper(PinnedKeeper):
         self, offer: Placement, flights: dict[Placement, int], leased: Collection[str], blocks: int
     ) -> bool:
         """A slot with a longer match is being saved, or the prompt's preamble is being primed."""
-        preparing = {n: one for n, one in self.slots.reserved.items() if one.is_preparing}
-        saving = set(preparing)
-        if offer.started - offer.ticket.arrived < OTHERS_SAVE_SECONDS:
-            saving |= {slot for slot, name in enumerate(self.leases()) if name in leased}
-        return any(offer.matches.get(self.holder(slot), 0) > blocks for slot in saving) or any(
-            flights.get(one, 0) >= blocks + WORTH_PRIMING_BLOCKS for one in preparing.values()
-        )
+        for slot, one in self.slots.reserved.items():
+            is_saving = offer.matches.get(self.holder(slot), 0) > blocks
+            is_priming = flights.get(one, 0) >= blocks + WORTH_PRIMING_BLOCKS
+            if one.is_preparing and (is_saving or is_priming):
+                return True
+        return self._is_saved_elsewhere(offer, leased, blocks)
+
+    def hand_over_seconds(self, tokens: int) -> float | None:
+        return tokens * self._shelf.seconds_per_token if self._shelf.has_room_for(tokens) else None
+
+    def reserve(self, placement: Placement, leased: Collection[str]) -> None:
+        super().reserve(placement, leased)
+        if placement.lender and placement.source and (slot := placement.source.slot) is not None:
+            placement.handed_over = self._keeper_of(placement.lender).hand_over(placement, slot)
+
+    def hand_over(self, placement: Placement, slot: int) -> asyncio.Task[Holder | None]:
+        """Empty an idle slot into a file. This runs to its end even if the request goes away."""
+
+        async def save() -> Holder | None:
+            try:
+                async with self.lease(slot) as tenancy:
+                    with note_of(tenancy) as note:
+                        return await self._vacate(placement, slot, note)
+            except SlotTakenError:
+                return None
+            except BackendError:
+                self.record(self.holder(slot), [])
+                return None
+            finally:
+                del self.slots.reserved[slot]
+
+        self.slots.reserved[slot] = placement
+        return asyncio.create_task(save())
 
     @asynccontextmanager
     async def use(self, placement: Placement, tenancy: Tenancy) -> AsyncIterator[None]:
-        note = Note()
-        with suppress(ValidationError):  # empty, or left by a GuardKeeper
-            note = Note.model_validate_json(tenancy.note)
-        try:
+        with note_of(tenancy) as note:
             source, expected, lever = await self._prepare(placement, tenancy.slot, note)
             blocks = [] if placement.ticket.call.body.get("lora") else placement.fingerprint.blocks
             note.blocks, note.tokens = pack(blocks), placement.fingerprint.tokens
@@ -89,23 +115,57 @@ class FileKeeper(PinnedKeeper):
                 lever.judge(has_paid=has_paid)
                 if source and not has_paid and lever is self.pinning:
                     self.record(source, [])
-        finally:
-            tenancy.note = note.model_dump_json()
+
+    def _is_saved_elsewhere(self, offer: Placement, leased: Collection[str], blocks: int) -> bool:
+        """Another replica may be saving a longer match, or has done so since the look-up.
+
+        It may as well be running a request in that slot, so the wait is limited.
+        """
+        ticket, fingerprint, longest = offer.ticket, offer.fingerprint, 0
+        sighting = ticket.sightings.get(self.backend.profile.identity) or Sighting()
+        for slot, name in enumerate(self.leases()):
+            seen, known = (m.get(self.holder(slot), 0) for m in (sighting.matches, offer.matches))
+            if name in leased or seen > known:
+                longest = max(longest, seen, known)
+        if longest <= blocks:
+            return False
+        patience = OTHERS_SAVE_SECONDS
+        if fingerprint.is_own(longest):
+            at_stake = fingerprint.tokens_in(longest) - fingerprint.tokens_in(blocks)
+            patience += at_stake / (self.backend.load.measured_speed or ASSUMED_SPEED)
+        ticket.hoping_since = ticket.hoping_since or offer.started
+        return offer.started - ticket.hoping_since < patience
+
+    def _held(self, placement: Placement, slot: int, note: Note) -> Chain:
+        """What a slot holds. If the plan counts on it, the index stands in for a lost note."""
+        held = unpack(note.blocks)
+        if placement.source != self.holder(slot):
+            return held
+        planned = placement.fingerprint.blocks[: placement.matched]
+        if held and planned[-1] not in held:  # another replica has used it since the look-up
+            self.record(placement.source, held)
+            raise SlotTakenError
+        return held or planned
+
+    async def _vacate(self, placement: Placement, slot: int, note: Note) -> Holder | None:
+        held, tokens = self._held(placement, slot, note), max(note.tokens, placement.predicted)
+        if file := await self._save(slot, note, CONVERSATION, held, tokens):
+            note.blocks = ""
+            self.record(self.holder(slot), [])
+        else:
+            placement.ticket.failed_at.add(placement.backend.name)
+        return file
 
     async def _prepare(
         self, placement: Placement, slot: int, note: Note
     ) -> tuple[Holder | None, int, Lever]:
         """Returns the file that was restored, the tokens now expected, and the lever at stake."""
-        fingerprint, held = placement.fingerprint, unpack(note.blocks)
+        fingerprint, held = placement.fingerprint, self._held(placement, slot, note)
         in_slot = leading(fingerprint.blocks, {*held})
-        if placement.source == self.holder(slot) and in_slot < placement.matches[placement.source]:
-            if held:  # another replica has used the slot since the request was looked up
-                self.record(placement.source, held)
-                raise SlotTakenError
-            in_slot = placement.matches[placement.source]
-        if held and in_slot == len(held) and fingerprint.is_own(in_slot):
+        in_file = 0 if placement.source == self.holder(slot) else placement.matched
+        if held and in_file <= in_slot == len(held) and fingerprint.is_own(in_slot):
             return None, min(note.tokens, fingerprint.tokens_in(in_slot)), self.pinning
-        if held and in_slot < len(held) and note.tokens >= WORTH_SAVING_TOKENS:
+        if in_slot < len(held) and note.tokens >= WORTH_SAVING_TOKENS:
             await self._save(slot, note, CONVERSATION, held, note.tokens)
         if await self._shelf.empty_surplus(slot, note.ring) or not self.rewinding.pays:
             in_slot = 0
@@ -113,8 +173,8 @@ class FileKeeper(PinnedKeeper):
         self.record(self.holder(slot), [])
 
         source = placement.source
-        is_file = source is not None and not source.place.startswith("slot:")
-        in_file = placement.matches[source] if source and is_file else 0
+        if placement.handed_over and not (source := await asyncio.shield(placement.handed_over)):
+            raise SlotTakenError
         preamble = NO_TOKENS if fingerprint.is_own(in_file) else await preamble_of(placement)
         wanted = len(preamble) // BLOCK_TOKENS
         restored = None
@@ -123,6 +183,9 @@ class FileKeeper(PinnedKeeper):
         if source and (in_file > in_slot or (is_exact and in_file == in_slot)):
             restored = source if await self._shelf.restore(slot, source) else None
             in_slot = in_file if restored else 0
+            if not restored and fingerprint.is_own(in_file) and source.owner != self.backend.owner:
+                placement.ticket.failed_at.add(self.backend.name)  # its writer may still read it
+                raise SlotTakenError
         if wanted >= in_slot + WORTH_PRIMING_BLOCKS:
             await self._prime(placement, slot, note, preamble)
             return None, len(preamble), self.pinning
@@ -142,8 +205,12 @@ class FileKeeper(PinnedKeeper):
         blocks = placement.fingerprint.blocks[: len(preamble) // BLOCK_TOKENS]
         await self._save(slot, note, PREAMBLE, blocks, len(preamble))
 
-    async def _save(self, slot: int, note: Note, kind: str, blocks: Chain, tokens: int) -> None:
+    async def _save(
+        self, slot: int, note: Note, kind: str, blocks: Chain, tokens: int
+    ) -> Holder | None:
         if not self._shelf.has_room_for(tokens):
             self.pinning.give_up()  # the server's own RAM cache may do better than losing it
-        elif not await self._shelf.save(slot, note.ring, kind, blocks, tokens):
+            return None
+        if not (file := await self._shelf.save(slot, note.ring, kind, blocks, tokens)):
             self.pinning.judge(has_paid=False)
+        return file

@@ -78,19 +78,23 @@ class PinnedKeeper(Keeper, ABC):
         if placement.slot is None:
             yield
             return
-        lease = await self.slots.ledger.lease(self._lease_name(placement.slot))
-        if lease is None:
-            raise SlotTakenError
-        tenancy = Tenancy(placement.slot, lease.note, lease.is_certain)
         placement.fields["id_slot"] = placement.usage.slot = placement.slot
-        try:
-            async with self.use(placement, tenancy):
-                placement.prepared()
-                yield
-        finally:
-            self.slots.ledger.release(lease.name, tenancy.note)
+        async with self.lease(placement.slot) as tenancy, self.use(placement, tenancy):
+            placement.prepared()
+            yield
         # The client's next turn may reach another replica, which must find the slot free.
         await self.slots.ledger.settle()
+
+    @asynccontextmanager
+    async def lease(self, slot: int) -> AsyncIterator[Tenancy]:
+        lease = await self.slots.ledger.lease(self._lease_name(slot))
+        if lease is None:
+            raise SlotTakenError
+        tenancy = Tenancy(slot, lease.note, lease.is_certain)
+        try:
+            yield tenancy
+        finally:
+            self.slots.ledger.release(lease.name, tenancy.note)
 
     def holder(self, slot: int) -> Holder:
         return Holder(self.backend.owner, f"slot:{slot}")

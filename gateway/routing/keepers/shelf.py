@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from statistics import fmean
 
 from engine.cache.blocks import Chain
 from engine.cache.events import CacheEvent
@@ -23,6 +24,7 @@ class Shelf:
         self._slot_budget = backend.slot_file_budget // backend.profile.slots
         self._reading: dict[str, Lever] = {}
         self._bytes_per_token = 0
+        self.seconds_per_token = 0.0
 
     def writers(self) -> dict[str, Backend]:
         """Servers with the very same model count as sharing our folder until a restore fails."""
@@ -40,8 +42,10 @@ class Shelf:
     def has_room_for(self, tokens: int) -> bool:
         return 2 * tokens * self._bytes_per_token <= self._slot_budget
 
-    async def save(self, slot: int, ring: Ring, kind: str, blocks: Chain, tokens: int) -> bool:
-        """False if the disk is full, the model cannot be saved, or the slot had been cleared."""
+    async def save(
+        self, slot: int, ring: Ring, kind: str, blocks: Chain, tokens: int
+    ) -> Holder | None:
+        """None if the disk is full, the model cannot be saved, or the slot had been cleared."""
         number = ring.next_number()
         name = f"{slot}-{number}"
         for stale in (CONVERSATION, PREAMBLE):  # from before the ring was last lost
@@ -49,14 +53,18 @@ class Shelf:
         try:
             saved = await slot_action(self._backend, slot, "save", file_name(self._backend, name))
         except RequestError:
-            return False
+            return None
         file = SlotFile(number, f"{kind}:{name}", saved["n_written"])
         for retired in ring.add(file, self._slot_budget):
             self._record(retired.place, [])
-        if saved["n_saved"]:
-            self._bytes_per_token = file.size // max(saved["n_saved"], tokens)
-            self._record(file.place, blocks)
-        return bool(saved["n_saved"])
+        if not (saved["n_saved"] and file.size):  # older builds report a failure as 0 bytes
+            return None
+        tokens = max(saved["n_saved"], tokens)
+        self._bytes_per_token = file.size // tokens
+        pace = saved["timings"]["save_ms"] / 1000 / tokens
+        self.seconds_per_token = fmean((self.seconds_per_token or pace, pace), (3, 1))
+        self._record(file.place, blocks)
+        return Holder(self._backend.owner, file.place)
 
     async def restore(self, slot: int, file: Holder) -> bool:
         if not (writer := self.writers().get(file.owner)):

@@ -5,9 +5,9 @@ from bench import simulation
 from engine.cache.blocks import BlockHash
 from gateway.keys import User
 from gateway.routing.fair_queue import FairQueue
-from gateway.routing.planner import Option, choose
+from gateway.routing.planner import Option, choose, soonest
 
-IDLE = Option(cached=0, restored=0, wait=0, speed=1000, crowding=0, churn=0)
+IDLE = Option(cached=0, restored=0, wait=0, speed=1000, running=0, churn=0)
 
 
 def test_a_conversation_waits_for_its_cache_but_not_for_ever():
@@ -21,6 +21,16 @@ def test_a_prefix_in_demand_earns_a_second_copy():
     options = [IDLE._replace(cached=2000, wait=2), IDLE]
     assert choose(options, 2100, shared=[]) == 0
     assert choose(options, 2100, shared=[2000] * 3) == 1
+
+
+def test_a_conversation_moves_only_if_that_takes_less_than_sharing_its_server():
+    def moves(running, seconds):
+        home = IDLE._replace(cached=2000, running=running)
+        other = IDLE._replace(cached=2000, restored=2000, moving=seconds)
+        return soonest([home, other], 2100, reply_tokens=500) == 1
+
+    assert moves(running=1, seconds=0.1) and moves(running=3, seconds=0.4)
+    assert not moves(running=0, seconds=0) and not moves(running=1, seconds=0.4)
 
 
 def test_the_planner_nearly_matches_one_pooled_cache_with_an_even_load():

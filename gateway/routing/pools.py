@@ -1,0 +1,33 @@
+"""Servers that restore each other's slot files are one cache, and any of them can take a turn."""
+
+from gateway.routing.keepers.choice import Keepers
+from gateway.routing.ticket import Placement
+
+
+class Pools:
+    """Groups the offers for one request."""
+
+    def __init__(self, offers: list[Placement], keepers: Keepers) -> None:
+        self._keepers = keepers
+        self._reads = {offer: {*keepers.of(offer.backend).owners()} for offer in offers}
+
+    def around(self, offer: Placement) -> list[Placement]:
+        """The offers in the same pool, with this one."""
+        return [
+            other
+            for other, reads in self._reads.items()
+            if offer.backend.owner in reads and other.backend.owner in self._reads[offer]
+        ]
+
+    def lend_idle_slots(self) -> None:
+        """Raise each offer to the best idle slot in its pool, so that a move computes nothing."""
+        for lending in filter(self._can_lend, self._reads):
+            for offer in self.around(lending):
+                if offer.matched < lending.matched:
+                    offer.lender = lending.backend
+                    offer.source, offer.predicted = lending.source, lending.predicted
+
+    def _can_lend(self, offer: Placement) -> bool:
+        if offer.lender or not offer.source or offer.source.slot is None:
+            return False
+        return self._keepers.of(offer.backend).hand_over_seconds(offer.predicted) is not None
