@@ -8,6 +8,7 @@ from gateway.routing.keepers.base import Keeper, LooseKeeper, WorkerKeeper
 from gateway.routing.keepers.files import FileKeeper
 from gateway.routing.keepers.guard import GuardKeeper
 from gateway.routing.keepers.pinned import Slots
+from gateway.routing.keepers.shelf import Outgrown, Shelf
 from gateway.routing.ledger import Ledger
 
 
@@ -17,6 +18,7 @@ class Keepers:
         self._models = models
         self._index = index
         self._ledger = ledger
+        self._outgrown = Outgrown()
         self._made: dict[Backend, tuple[LooseKeeper, FileKeeper, GuardKeeper]] = {}
 
     def of(self, backend: Backend) -> Keeper:
@@ -35,9 +37,10 @@ class Keepers:
         current = self._fleet.backends
         self._made = {known: made for known, made in self._made.items() if known in current}
         slots = Slots(self._index, self._ledger)
+        shelf = Shelf(backend, self._index, lambda: self._fleet.backends, self._outgrown)
         self._made[backend] = (
             LooseKeeper(backend, self._index),
-            FileKeeper(backend, slots, lambda: self._fleet.backends, self._files),
+            FileKeeper(backend, slots, shelf, self._files),
             GuardKeeper(backend, slots),
         )
         return self._made[backend]

@@ -34,7 +34,7 @@ class FileKeeper(PinnedKeeper):
         self,
         backend: Backend,
         slots: Slots,
-        fleet: Callable[[], list[Backend]],
+        shelf: Shelf,
         keeper_of: Callable[[Backend], "FileKeeper"],
     ) -> None:
         super().__init__(backend, slots)
@@ -42,7 +42,7 @@ class FileKeeper(PinnedKeeper):
         self.pinning = Lever(trust=0.75)
         # Window and hybrid models can only go on from the very end of what a slot holds.
         self.rewinding = Lever(trust=0.5)
-        self._shelf = Shelf(backend, slots.index, fleet)
+        self._shelf = shelf
 
     def owners(self) -> list[str]:
         return list(self._shelf.writers())
@@ -167,7 +167,9 @@ class FileKeeper(PinnedKeeper):
             return None, min(note.tokens, fingerprint.tokens_in(in_slot)), self.pinning
         if in_slot < len(held) and note.tokens >= WORTH_SAVING_TOKENS:
             await self._save(slot, note, CONVERSATION, held, note.tokens)
-        if await self._shelf.empty_surplus(slot, note.ring) or not self.rewinding.pays:
+        is_needed = placement.source == self.holder(slot)
+        is_emptied = not is_needed and await self._shelf.empty_surplus(slot, note.ring)
+        if is_emptied or not self.rewinding.pays:
             in_slot = 0
         note.blocks = ""
         self.record(self.holder(slot), [])

@@ -9,15 +9,37 @@ from engine.cache.events import CacheEvent
 from engine.errors import RequestError
 from gateway.backends.backend import Backend
 from gateway.backends.probes import file_name, slot_action
+from gateway.lru import Lru
 from gateway.routing.index import Holder, Index
 from gateway.routing.keepers.lever import Lever
 from gateway.routing.keepers.ring import Ring, SlotFile
 
 CONVERSATION, PREAMBLE = "file", "preamble"
+REMEMBERED_TIPS = 32_768
+TIPS_LOOKED_BACK = 32
+
+
+class Outgrown:
+    """Knows the files whose conversation has since been saved at a later turn, by any shelf."""
+
+    def __init__(self) -> None:
+        self._tips = Lru[str, bool](REMEMBERED_TIPS)
+
+    def saved(self, blocks: Chain) -> str:
+        """Returns the new file's tip."""
+        for block in blocks[-TIPS_LOOKED_BACK:]:
+            self._tips.put(block.hex(), block != blocks[-1])
+        return blocks[-1].hex()
+
+    def has(self, file: SlotFile) -> bool:
+        return file.place.startswith(CONVERSATION) and bool(self._tips.get(file.tip))
 
 
 class Shelf:
-    def __init__(self, backend: Backend, index: Index, fleet: Callable[[], list[Backend]]) -> None:
+    def __init__(
+        self, backend: Backend, index: Index, fleet: Callable[[], list[Backend]], outgrown: Outgrown
+    ) -> None:
+        self._outgrown = outgrown
         self._backend = backend
         self._index = index
         self._fleet = fleet
@@ -54,16 +76,16 @@ class Shelf:
             saved = await slot_action(self._backend, slot, "save", file_name(self._backend, name))
         except RequestError:
             return None
-        file = SlotFile(number, f"{kind}:{name}", saved["n_written"])
-        for retired in ring.add(file, self._slot_budget):
-            self._record(retired.place, [])
-        if not (saved["n_saved"] and file.size):  # older builds report a failure as 0 bytes
+        if not (saved["n_saved"] and saved["n_written"]):  # older builds fail with 0 bytes
             return None
+        file = SlotFile(number, f"{kind}:{name}", saved["n_written"], self._outgrown.saved(blocks))
         tokens = max(saved["n_saved"], tokens)
         self._bytes_per_token = file.size // tokens
         pace = saved["timings"]["save_ms"] / 1000 / tokens
         self.seconds_per_token = fmean((self.seconds_per_token or pace, pace), (3, 1))
         self._record(file.place, blocks)
+        for retired in ring.add(file, self._slot_budget, self._outgrown.has):
+            self._record(retired.place, [])
         return Holder(self._backend.owner, file.place)
 
     async def restore(self, slot: int, file: Holder) -> bool:
@@ -81,7 +103,7 @@ class Shelf:
 
     async def empty_surplus(self, slot: int, ring: Ring) -> bool:
         """Overwrite the files that are over budget with an empty slot. Says whether it had to."""
-        surplus = ring.take_surplus()
+        surplus = ring.take_surplus(self._slot_budget)
         with suppress(RequestError):
             if surplus:
                 await slot_action(self._backend, slot, "erase")
