@@ -3,6 +3,7 @@
     python -m bench.never_worse MODEL.gguf...
 
 Tries every mix of flags on both builds. Tiny models will do, since only tokens are counted.
+A cell has the ratio of the medians, and then the noise: how far a direct run strayed, at most.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import itertools
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 from bench import replay, servers, tools
 
@@ -35,10 +37,21 @@ def computed(
         return upstream.metric("llamacpp:prompt_tokens_total")
 
 
+def cell(model: Path, program: Path, flags: list[str], scale: float, runs: int) -> str:
+    counts = [
+        computed(model, program, flags, scale, is_direct=is_direct)
+        for is_direct in (False, True) * runs
+    ]
+    behind, alone = counts[::2], counts[1::2]
+    noise = max(abs(count / median(alone) - 1) for count in alone)
+    return f"{median(behind) / median(alone):.2f} ±{noise:.2f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--scale", type=float, default=0.1)
+    parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()
     builds = {"packaged": tools.packaged_llama_server(), "matching": tools.matching_llama_server()}
     columns = list(itertools.product(arguments.models, builds))
@@ -46,13 +59,10 @@ def main() -> None:
     print("| --- " * (len(columns) + 1) + "|")
     for chosen in itertools.product((False, True), repeat=len(FLAGS)):
         flags = [word for flag in itertools.compress(FLAGS, chosen) for word in flag]
-        cells = []
-        for model, build in columns:
-            behind, alone = (
-                computed(model, builds[build], flags, arguments.scale, is_direct=direct)
-                for direct in (False, True)
-            )
-            cells.append(f"{behind / alone:.2f}")
+        cells = [
+            cell(model, builds[build], flags, arguments.scale, arguments.runs)
+            for model, build in columns
+        ]
         print(f"| {' '.join(flags) or 'defaults'} | {' | '.join(cells)} |", flush=True)
 
 

@@ -11,6 +11,7 @@ from bench.workloads import OURS, Contender, Setup, race, tokens_and_seconds
 from engine import machine
 
 ROUTER = "sglang-router"
+WORKLOADS = (replay.team, replay.agents, replay.documents, replay.dialogues, replay.private)
 
 
 @contextmanager
@@ -40,11 +41,14 @@ def _router(urls: tuple[str, ...]) -> Server:
 
 def table(setup: Setup) -> Iterator[str]:
     contenders: dict[str, Contender] = {n: partial(fronted, setup, n) for n in (OURS, ROUTER)}
-    found = race(replay.team, contenders, setup.runs)
     yield "| Workload | Ideal tokens | Warmslot | sglang-router | Overall | First token |"
     yield "| --- " * 6 + "|"
-    yield (
-        f"| `team` | {found.median(OURS, 'ideal'):,.0f} | {tokens_and_seconds(found, OURS)} "
-        f"| {tokens_and_seconds(found, ROUTER)} | {found.ratio('wall'):.2f}x "
-        f"| {found.ratio('ttft_mean'):.2f}x |"
-    )
+    for workload in WORKLOADS:
+        found = race(workload, contenders, setup.runs)
+        cells = [
+            f"`{workload.__name__}`",
+            f"{found.median(OURS, 'ideal'):,.0f}",
+            *(tokens_and_seconds(found, name) for name in contenders),
+            *(f"{found.ratio(figure):.2f}x" for figure in ("wall", "ttft_mean")),
+        ]
+        yield f"| {' | '.join(cells)} |"
