@@ -45,8 +45,12 @@ class Models:
         models = self.of(user)
         if not models:
             raise RequestError("No backend is available yet.", status=503, retry_after=1)
-        if found := self._find(name, models) or self._find(self._default, models):
-            return found
+        for wanted, is_configured in ((name, name in self._aliases), (self._default, True)):
+            if found := self._find(wanted, models):
+                return found
+            if wanted and is_configured and self._fleet.has_unknown_models:
+                message = f"No backend of {wanted} has answered yet."
+                raise RequestError(message, status=503, retry_after=5)
         able = {m: b[0].capabilities for m, b in models.items() if task in b[0].capabilities}
         # A llama-server with --embeddings would chat too, though nobody means it to.
         meant = [m for m in able if task == "embedding" or "embedding" not in able[m]]

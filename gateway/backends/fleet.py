@@ -40,6 +40,11 @@ class Fleet:
     def backends(self) -> list[Backend]:
         return [backend for endpoint in self.endpoints for backend in endpoint.backends]
 
+    @property
+    def has_unknown_models(self) -> bool:
+        """An upstream says what it serves only once it answers."""
+        return any(endpoint.problem and not endpoint.backends for endpoint in self.endpoints)
+
     def suspect(self, backend: Backend) -> None:
         """A request failed there. It gets no more until a check, made at once, finds it well."""
         for endpoint in self.endpoints:

@@ -251,6 +251,23 @@ def test_requests_go_by_model_alias_and_default(models, config):
         assert post(remote, "/completion", {"prompt": "Hi"}).status_code == 401
 
 
+def test_no_other_model_stands_in_for_a_configured_one_that_has_yet_to_answer(models, config):
+    settings = config('default_model = "window"\n[aliases]\nlarge = "window"')
+    with llama_server(models["full"]) as early, llama_server(models["window"]) as late:
+        late.stop()
+        with gateway(*through(early, late), *settings) as server:
+
+            def status(name):
+                return post(
+                    server, "/completion", {"model": name, "prompt": "Hi", "n_predict": 1}
+                ).status_code
+
+            assert [*map(status, ("full", "large", "other"))] == [200, 503, 503]
+            late.start()
+            eventually(lambda: status("large") == 200)
+            assert chat(server, [user("Hi")], model="other").backend.endswith(str(late.port))
+
+
 TWO_SCOPES = 'keys = [{name = "a", key = "a"}, {name = "b", key = "b"}]'
 
 
