@@ -22,6 +22,7 @@ class Abilities:
     keeps_slots: bool | None = None
     """Whether an idle slot keeps its contents while others work. None until it can be told."""
     adapters: str = ""
+    """The LoRA adapters that it has loaded, as it lists them. Empty if there are none."""
 
 
 @dataclass(eq=False)

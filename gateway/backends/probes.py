@@ -25,7 +25,7 @@ async def probe(backend: Backend) -> None:
         saving = await _status(backend, "/slots/0", {"filename": "not/valid"}, action="save")
         found.has_slot_files = saving == 400 and backend.slot_file_budget > 0
         with suppress(RequestError):
-            found.adapters = str(await backend.get("/lora-adapters"))
+            found.adapters = str(await backend.get("/lora-adapters") or "")
     if found.has_slot_files:
         await probe_slots(backend)
 

@@ -109,7 +109,7 @@ class Dispatcher:
 
     def _inquiries(self, ticket: Ticket, backends: list[Backend]) -> list[Awaitable[None]]:
         look_ups = [self._look_up(ticket, identity, backends) for identity in ticket.fingerprints]
-        return [*look_ups, self._ask_other_replicas()]
+        return [*look_ups, self._ask_other_replicas(ticket)]
 
     async def _look_up(self, ticket: Ticket, identity: str, backends: list[Backend]) -> None:
         alike = (backend for backend in backends if backend.profile.identity == identity)
@@ -117,11 +117,12 @@ class Dispatcher:
         blocks = ticket.fingerprints[identity].blocks
         ticket.sightings[identity] = await self._index.look_up(blocks, owners)
 
-    async def _ask_other_replicas(self) -> None:
+    async def _ask_other_replicas(self, ticket: Ticket) -> None:
         leases = [
             name for backend in self._fleet.backends for name in self.keepers.of(backend).leases()
         ]
         self.siting.elsewhere = await self._ledger.elsewhere(leases)
+        ticket.leased, ticket.looked_up = self.siting.elsewhere.leased, time.monotonic()
 
     def _dispatch(self) -> None:
         ahead = Waiters()

@@ -48,6 +48,9 @@ class Index:
         if not places[event.place]:
             del places[event.place]
 
+    def hold(self, holder: Holder, blocks: Chain) -> None:
+        self.change(holder.owner, CacheEvent(holder.place, "hold", blocks))
+
     def forget(self, owner: str) -> None:
         self.owners.pop(owner, None)
 

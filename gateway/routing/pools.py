@@ -20,14 +20,21 @@ class Pools:
         ]
 
     def lend_idle_slots(self) -> None:
-        """Raise each offer to the best idle slot in its pool, so that a move computes nothing."""
-        for lending in filter(self._can_lend, self._reads):
+        """Offer the conversation's idle slot to its whole pool, so that a move computes nothing."""
+        lendings = filter(self._can_lend, self._reads)
+        if lending := max(lendings, key=lambda offer: offer.matched, default=None):
             for offer in self.around(lending):
                 if offer.matched < lending.matched:
                     offer.lender = lending.backend
                     offer.source, offer.predicted = lending.source, lending.predicted
 
     def _can_lend(self, offer: Placement) -> bool:
-        if offer.lender or not offer.source or offer.source.slot is None:
-            return False
-        return self._keepers.of(offer.backend).hand_over_seconds(offer.predicted) is not None
+        """Someone else's slot stays put: all of it would be saved, however little of it matched."""
+        is_in_slot = offer.source is not None and offer.source.slot is not None
+        return (
+            is_in_slot
+            and offer.fingerprint.is_own(offer.matched)
+            and offer.ticket.may_move
+            and not offer.ticket.call.body.get("lora")
+            and self._keepers.of(offer.backend).hand_over_seconds(offer.predicted) is not None
+        )

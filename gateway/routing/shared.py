@@ -2,7 +2,8 @@
 
 import asyncio
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import orjson
 
@@ -94,6 +95,15 @@ class RedisLedger(Ledger):
     def release(self, name: str, note: str = "") -> None:
         super().release(name, note)
         self._link.tell("hold", name, next(self._serials), self.held[name], note)
+
+    @contextmanager
+    def marking(self, name: str) -> Iterator[None]:
+        self.held[name] += 1
+        self._link.tell("hold", name, next(self._serials), self.held[name])
+        try:
+            yield
+        finally:
+            self.release(name)
 
     def spend(self, name: str, tokens: int, per_minute: int) -> None:
         super().spend(name, tokens, per_minute)

@@ -46,7 +46,7 @@ class Siting:
         offers = [self._offer(ticket, backend, shared) for backend in backends]
         offers = [o for o in offers if o.fingerprint.tokens < o.backend.profile.context] or offers
         most = max(offer.matched for offer in offers)
-        if any(
+        if ticket.may_reuse and any(
             self._keepers.of(o.backend).is_about_to_offer(o, shared, self.elsewhere.leased, most)
             for o in offers
         ):
@@ -98,13 +98,13 @@ class Siting:
             if blocks := max(joined, default=0):
                 matches[Holder(backend.owner, "flight")] = blocks
         usable = keeper.usable(matches, fingerprint, self.elsewhere.leased)
-        if not (may_reuse := ticket.call.body.get("cache_prompt") is not False):
+        if not ticket.may_reuse:
             usable = {}
         source = max(usable, key=lambda holder: (usable[holder], _nearness(holder)), default=None)
         predicted = fingerprint.tokens_in(usable[source]) if source else 0
         home, replied = fingerprint.home
         has_blocks = max(usable.values(), default=0) == len(fingerprint.blocks)
-        if home == backend.owner and has_blocks and may_reuse:
+        if home == backend.owner and has_blocks and ticket.may_reuse:
             predicted = replied  # the last partial block and the reply are only there
         in_flight = fingerprint.tokens_in(usable.get(Holder(backend.owner, "flight"), 0))
         cells = fingerprint.tokens - in_flight

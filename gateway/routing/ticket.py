@@ -29,13 +29,20 @@ class Ticket:
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
     """By the identity of each build of the model, since each has its own tokens and hashes."""
     sightings: dict[str, Sighting] = field(default_factory=dict)
+    leased: frozenset[str] = frozenset()
+    """What other replicas had leased at the moment of the sightings."""
+    looked_up: float = 0.0
     only_at: Backend | None = None
     failed_at: set[str] = field(default_factory=set)
     arrived: float = field(default_factory=time.monotonic)
     stranded_since: float | None = None
-    hoping_since: float | None = None
-    """When it began to wait for a slot that another replica may be saving."""
+    may_move: bool = True
+    """Whether its conversation may be fetched from another server's slot."""
     placed: "asyncio.Future[Placement]" = field(init=False)
+
+    @property
+    def may_reuse(self) -> bool:
+        return self.call.body.get("cache_prompt") is not False
 
     @property
     def is_opening(self) -> bool:

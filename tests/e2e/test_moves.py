@@ -1,17 +1,23 @@
 """A conversation in an idle slot moves from a busy llama-server to another, by way of a file."""
 
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import httpx
 import pytest
 from redis import Redis
 
 from tests.support.servers import (
+    LOGPROBS,
     chat,
     computed,
     eventually,
     gateway,
+    http,
     llama_server,
     records,
+    system,
     talking,
     text,
     through,
@@ -19,7 +25,6 @@ from tests.support.servers import (
 )
 
 NEW_TURN_TOKENS = 130
-LOGPROBS = {"logprobs": True, "top_logprobs": 3, "max_tokens": 1}
 
 
 @contextmanager
@@ -54,11 +59,6 @@ def only_busy(server, backend):
         yield
 
 
-def top_logprobs(reply):
-    [token] = reply.body["choices"][0]["logprobs"]["content"]
-    return [choice["logprob"] for choice in token["top_logprobs"]]
-
-
 @pytest.mark.parametrize("kind", ["full", "window", "hybrid"])
 def test_a_move_computes_only_the_new_turn_and_gives_the_cold_answer(models, kind, tmp_path):
     with (
@@ -75,7 +75,7 @@ def test_a_move_computes_only_the_new_turn_and_gives_the_cold_answer(models, kin
         cold = chat(server, messages, cache_prompt=False, **LOGPROBS)
 
     assert cold.cached == 0
-    assert top_logprobs(moved) == pytest.approx(top_logprobs(cold), abs=0.005)
+    assert moved.top_logprobs == pytest.approx(cold.top_logprobs, abs=0.005)
 
 
 def test_a_conversation_stays_while_its_server_is_no_busier(models, tmp_path):
@@ -113,6 +113,52 @@ def test_a_conversation_that_cannot_be_saved_stays_warm(models, tmp_path):
             reply = chat(server, messages)
         assert reply.backend == home and reply.computed < NEW_TURN_TOKENS
         assert "failed to open" in pair[home].output
+
+
+def test_a_few_shared_tokens_do_not_move_someone_elses_conversation(models, tmp_path):
+    shared = system(text(1, 100))
+    with (
+        two_servers(models["full"], tmp_path, tmp_path) as pair,
+        gateway(*through(*pair.values())) as server,
+    ):
+        begin(server)
+        home = chat(server, [shared, user(text(2, 2000))]).backend
+        with only_busy(server, home):
+            chat(server, [shared, user("Hello")])
+    assert max((file.stat().st_size for file in tmp_path.iterdir()), default=0) < 2**20
+
+
+@pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL])
+def test_a_move_outlives_its_client_and_its_lender(models, tmp_path, fate):
+    with (
+        two_servers(models["full"], tmp_path, tmp_path) as pair,
+        gateway(*through(*pair.values())) as server,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        home, messages = begin(server)
+        with only_busy(server, home):
+            pair[home].process.send_signal(signal.SIGSTOP)
+            with pytest.raises(httpx.ReadTimeout):
+                http.post(
+                    server.url + "/v1/chat/completions", json={"messages": messages}, timeout=0.5
+                )
+            retry = thread.submit(chat, server, messages)
+            eventually(lambda: server.metric("warmslot_queued_requests") == 1)
+            pair[home].process.send_signal(fate)
+            assert (retry.result().computed < NEW_TURN_TOKENS) == (fate == signal.SIGCONT)
+
+
+def test_nobody_waits_for_a_conversation_that_runs_at_another_replica(models, tmp_path, redis):
+    messages = [user(text(1, 900))]
+    with two_servers(models["full"], tmp_path, tmp_path) as pair:
+        flags = (*through(*pair.values()), "--redis", redis.url)
+        with (
+            gateway(*flags) as server,
+            gateway(*flags) as replica,
+            talking(server, messages=messages),
+        ):
+            assert chat(replica, messages).text
+            assert not records(server)  # so it is still talking
 
 
 def test_both_slots_of_a_move_are_leased_in_one_round_trip(models, tmp_path, redis):

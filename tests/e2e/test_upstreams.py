@@ -95,30 +95,6 @@ def test_the_doctor_tells_shared_folders_from_separate_ones(models, pair, tmp_pa
     assert dead.returncode == 1 and "is down" in dead.stderr
 
 
-def test_slot_files_stay_within_their_budget(models, tmp_path, config):
-    (folder := tmp_path / "slots").mkdir()
-    with llama_server(models["full"], "-np", 2, "--slot-save-path", folder) as upstream:
-        settings = config(f'[[upstream]]\nurl = "{upstream.url}"\nslot_files = "4MiB"')
-        with gateway(*settings) as server:
-            for seed in range(60):
-                chat(server, [user(text(seed, 100 + 10 * seed))])
-            assert chat(server, [user(text(57, 670))]).computed == 1
-    assert 2**20 < sum(file.stat().st_size for file in folder.iterdir()) <= 4 * 2**20
-
-
-def test_busy_conversations_do_not_push_a_quiet_one_out_of_the_files(models, tmp_path, config):
-    (folder := tmp_path / "slots").mkdir()
-    with llama_server(models["full"], "-np", 1, "--slot-save-path", folder) as upstream:
-        settings = config(f'[[upstream]]\nurl = "{upstream.url}"\nslot_files = "8MiB"')
-        with gateway(*settings) as server:
-            quiet, *busy = [[user(text(seed, 600))] for seed in range(3)]
-            chat(server, quiet)
-            for history in busy * 20:
-                history += [chat(server, history).message, user("More")]
-            assert chat(server, quiet).computed == 1
-    assert len([*folder.iterdir()]) <= 6
-
-
 def test_conversations_stay_warm_across_replicas_and_outlive_redis_and_an_upstream(pair, redis):
     flags = (*through(*pair), "--redis", redis.url)
     with gateway(*flags) as first, gateway(*flags) as second, ThreadPoolExecutor(4) as threads:

@@ -17,6 +17,7 @@ from bench import replay as replaying
 from bench import servers
 
 redis = servers.redis
+LOGPROBS = {"logprobs": True, "top_logprobs": 3, "max_tokens": 1}
 
 
 http = httpx.Client(timeout=120, trust_env=False, limits=httpx.Limits(max_connections=None))
@@ -63,6 +64,11 @@ class Answer:
         self.cached = usage["prompt_tokens_details"]["cached_tokens"]
         self.computed = self.prompt - self.cached
         self.backend = self.headers["X-Warmslot-Backend"]
+
+    @property
+    def top_logprobs(self):
+        [token] = self.body["choices"][0]["logprobs"]["content"]
+        return [choice["logprob"] for choice in token["top_logprobs"]]
 
 
 def chat(server, messages, key=None, **fields):

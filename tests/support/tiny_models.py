@@ -92,3 +92,18 @@ def write(kind: str, path: Path, seed: int = 0, metadata: dict[str, int] | None 
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
+
+
+def write_adapter(path: Path, rank: int = 8) -> None:
+    """A LoRA for `full` that changes the values in its KV."""
+    out, chance = gguf.GGUFWriter(path, ARCHITECTURES["full"]), np.random.default_rng(0)
+    out.add_type("adapter")
+    out.add_string("adapter.type", "lora")
+    for layer in range(LAYERS):
+        for half, shape in {"a": (rank, WIDTH), "b": (KV_HEADS * HEAD, rank)}.items():
+            weights = chance.normal(0, 0.2, shape).astype(np.float32)
+            out.add_tensor(f"blk.{layer}.attn_v.weight.lora_{half}", weights)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()

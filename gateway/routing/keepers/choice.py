@@ -28,7 +28,8 @@ class Keepers:
         if backend.profile.kind == "llama-server" and self._models.is_guarded(backend):
             return guard
         can = backend.abilities
-        return files if can.has_slot_files and can.keeps_slots and files.pinning.pays else loose
+        may_pin = can.has_slot_files and can.keeps_slots and files.levers.pinning.pays
+        return files if may_pin else loose
 
     def _files(self, backend: Backend) -> FileKeeper:
         return self._made[backend][1]
@@ -40,7 +41,7 @@ class Keepers:
         shelf = Shelf(backend, self._index, lambda: self._fleet.backends, self._outgrown)
         self._made[backend] = (
             LooseKeeper(backend, self._index),
-            FileKeeper(backend, slots, shelf, self._files),
+            FileKeeper(shelf, slots, self._files),
             GuardKeeper(backend, slots),
         )
         return self._made[backend]

@@ -32,7 +32,7 @@ class GuardKeeper(PinnedKeeper):
         if not (is_own and tenancy.is_certain) or self.backend.abilities.embeds:
             await probes.occupy(self.backend, tenancy.slot)
             placement.fields["cache_prompt"] = False
-        self.record(self.holder(tenancy.slot), placement.fingerprint.blocks)
+        self.slots.index.hold(self.holder(tenancy.slot), placement.fingerprint.blocks)
         yield
         usage = placement.usage
         over_half = (usage.prompt + usage.generated) // 2 + 1

@@ -5,8 +5,6 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 
-from engine.cache.blocks import Chain
-from engine.cache.events import CacheEvent
 from gateway.backends.backend import Backend
 from gateway.routing.fingerprints import Fingerprint
 from gateway.routing.index import Holder, Index, Matches
@@ -43,7 +41,7 @@ class PinnedKeeper(Keeper, ABC):
         """Surrounds the request, while its slot is leased."""
 
     def leases(self) -> list[str]:
-        return [self._lease_name(slot) for slot in range(self.backend.profile.slots)]
+        return [self.lease_name(slot) for slot in range(self.backend.profile.slots)]
 
     def has_room(self, leased: Collection[str]) -> bool:
         return super().has_room(leased) and bool(self._free(leased))
@@ -87,7 +85,7 @@ class PinnedKeeper(Keeper, ABC):
 
     @asynccontextmanager
     async def lease(self, slot: int) -> AsyncIterator[Tenancy]:
-        lease = await self.slots.ledger.lease(self._lease_name(slot))
+        lease = await self.slots.ledger.lease(self.lease_name(slot))
         if lease is None:
             raise SlotTakenError
         tenancy = Tenancy(slot, lease.note, lease.is_certain)
@@ -99,12 +97,9 @@ class PinnedKeeper(Keeper, ABC):
     def holder(self, slot: int) -> Holder:
         return Holder(self.backend.owner, f"slot:{slot}")
 
-    def record(self, holder: Holder, blocks: Chain) -> None:
-        self.slots.index.change(holder.owner, CacheEvent(holder.place, "hold", blocks))
+    def lease_name(self, slot: int) -> str:
+        return f"{self.backend.owner}|{slot}"
 
     def _free(self, leased: Collection[str]) -> list[int]:
         unreserved = (n for n in range(self.backend.profile.slots) if n not in self.slots.reserved)
-        return [slot for slot in unreserved if self._lease_name(slot) not in leased]
-
-    def _lease_name(self, slot: int) -> str:
-        return f"{self.backend.owner}|{slot}"
+        return [slot for slot in unreserved if self.lease_name(slot) not in leased]

@@ -13,7 +13,7 @@ async def preamble_of(placement: Placement) -> Tokens:
     """The tokens of the system prompt and the tools, up to where the first message differs."""
     ticket, backend = placement.ticket, placement.backend
     body, tokenizer = ticket.call.body, backend.tokenizer
-    if not (ticket.outline and tokenizer) or body.get("lora") or body.get("cache_prompt") is False:
+    if not (ticket.outline and tokenizer) or body.get("lora") or not ticket.may_reuse:
         return NO_TOKENS
     system = body["messages"][: leading_system(body["messages"])]
     is_short = ticket.outline.sizes[len(system)] < WORTH_PRIMING_BLOCKS * BLOCK_TOKENS

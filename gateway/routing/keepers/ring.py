@@ -42,7 +42,7 @@ class Ring(BaseModel):
         """Retired files that the budget has no room for. The caller must empty them."""
         surplus = []
         while self.retired[1:] and self._needed() + sum(f.size for f in self.retired[1:]) > budget:
-            surplus.append(self.retired.pop())
+            surplus.append(self.retired.pop(1))
         return surplus
 
     def _needed(self) -> int:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from statistics import fmean
 
 from engine.cache.blocks import Chain
-from engine.cache.events import CacheEvent
 from engine.errors import RequestError
 from gateway.backends.backend import Backend
 from gateway.backends.probes import file_name, slot_action
@@ -28,7 +27,8 @@ class Outgrown:
     def saved(self, blocks: Chain) -> str:
         """Returns the new file's tip."""
         for block in blocks[-TIPS_LOOKED_BACK:]:
-            self._tips.put(block.hex(), block != blocks[-1])
+            is_outgrown = block != blocks[-1]
+            self._tips.put(block.hex(), is_outgrown)
         return blocks[-1].hex()
 
     def has(self, file: SlotFile) -> bool:
@@ -40,8 +40,8 @@ class Shelf:
         self, backend: Backend, index: Index, fleet: Callable[[], list[Backend]], outgrown: Outgrown
     ) -> None:
         self._outgrown = outgrown
-        self._backend = backend
-        self._index = index
+        self.backend = backend
+        self.index = index
         self._fleet = fleet
         self._slot_budget = backend.slot_file_budget // backend.profile.slots
         self._reading: dict[str, Lever] = {}
@@ -57,7 +57,7 @@ class Shelf:
         return {
             peer.owner: peer
             for peer in self._fleet()
-            if kinship(peer) == kinship(self._backend)
+            if kinship(peer) == kinship(self.backend)
             if self._reading.setdefault(peer.owner, Lever(trust=0.5)).pays
         }
 
@@ -73,7 +73,7 @@ class Shelf:
         for stale in (CONVERSATION, PREAMBLE):  # from before the ring was last lost
             self._record(f"{stale}:{name}", [])
         try:
-            saved = await slot_action(self._backend, slot, "save", file_name(self._backend, name))
+            saved = await slot_action(self.backend, slot, "save", file_name(self.backend, name))
         except RequestError:
             return None
         if not (saved["n_saved"] and saved["n_written"]):  # older builds fail with 0 bytes
@@ -86,16 +86,16 @@ class Shelf:
         self._record(file.place, blocks)
         for retired in ring.add(file, self._slot_budget, self._outgrown.has):
             self._record(retired.place, [])
-        return Holder(self._backend.owner, file.place)
+        return Holder(self.backend.owner, file.place)
 
     async def restore(self, slot: int, file: Holder) -> bool:
         if not (writer := self.writers().get(file.owner)):
             return False
         name, is_restored = file_name(writer, file.place.partition(":")[2]), False
         with suppress(RequestError):
-            restored = await slot_action(self._backend, slot, "restore", name)
+            restored = await slot_action(self.backend, slot, "restore", name)
             is_restored = restored["n_restored"] > 0
-        if writer is not self._backend:
+        if writer is not self.backend:
             self._reading[writer.owner].judge(has_paid=is_restored)
         elif not is_restored:
             self._record(file.place, [])
@@ -106,11 +106,11 @@ class Shelf:
         surplus = ring.take_surplus(self._slot_budget)
         with suppress(RequestError):
             if surplus:
-                await slot_action(self._backend, slot, "erase")
+                await slot_action(self.backend, slot, "erase")
             for file in surplus:
-                name = file_name(self._backend, f"{slot}-{file.number}")
-                await slot_action(self._backend, slot, "save", name)
+                name = file_name(self.backend, f"{slot}-{file.number}")
+                await slot_action(self.backend, slot, "save", name)
         return bool(surplus)
 
     def _record(self, place: str, blocks: Chain) -> None:
-        self._index.change(self._backend.owner, CacheEvent(place, "hold", blocks))
+        self.index.hold(Holder(self.backend.owner, place), blocks)

@@ -1,6 +1,4 @@
-"""A turn waits for its conversation while another replica may be saving it, but not for ever."""
-
-import pytest
+"""A turn waits for its conversation while another replica is saving it, and no longer."""
 
 from engine.cache.blocks import chain, root_hash
 from engine.tokens import as_tokens
@@ -10,41 +8,39 @@ from gateway.routing.fingerprints import Fingerprint
 from gateway.routing.index import Index, Sighting
 from gateway.routing.keepers.files import FileKeeper
 from gateway.routing.keepers.pinned import Slots
+from gateway.routing.keepers.shelf import Outgrown, Shelf
 from gateway.routing.ledger import Ledger
 from gateway.routing.ticket import Placement, Ticket
 
-BACKEND = Backend("a", None, Profile("llama-server", "model", "model", "identity"))
-KEEPER = FileKeeper(BACKEND, Slots(Index(), Ledger()), None, None)
-SECOND_TURN = Fingerprint(
-    chain(root_hash("model", ""), as_tokens(range(64 * 12))), 5100, (5000, 5100)
-)
+BACKEND = Backend("a", None, Profile("llama-server", "model", "model", "identity", slots=1))
+KEEPER = FileKeeper(Shelf(BACKEND, Index(), list, Outgrown()), Slots(Index(), Ledger()), None)
+FREE, SAVING, RUNNING = (frozenset(KEEPER.leases()[:count]) for count in range(3))
+SECOND_TURN = Fingerprint(chain(root_hash("model", ""), as_tokens(range(64 * 12))), 900, (800, 900))
 SYSTEM_PROMPT, FIRST_TURN = 9, 11
 
 
-def waits(*, seen, known, is_leased, times=(0,)):
-    slot = KEEPER.holder(2)
-    ticket = Ticket(None, "model", None, None, sightings={"identity": Sighting({slot: seen})})
-    leased = {KEEPER.leases()[2]} if is_leased else set()
-    offers = (
-        Placement(ticket, BACKEND, SECOND_TURN, {slot: known}, None, 0, started=later)
-        for later in (ticket.arrived + 60 + time for time in times)
-    )
-    return [KEEPER.is_about_to_offer(offer, {}, leased, SYSTEM_PROMPT) for offer in offers]
+def waits(then, now, *, seen=FIRST_TURN, known=FIRST_TURN, seconds=0):
+    """`then` is what was leased at the look-up."""
+    slot = KEEPER.holder(0)
+    sightings = {"identity": Sighting({slot: seen})}
+    ticket = Ticket(None, "model", None, None, sightings=sightings, leased=then)
+    offer = Placement(ticket, BACKEND, SECOND_TURN, {slot: known}, None, 0, started=seconds)
+    return KEEPER.is_about_to_offer(offer, {}, now, SYSTEM_PROMPT)
 
 
-@pytest.mark.parametrize(("is_leased", "expected"), [(True, True), (False, False)])
-def test_a_turn_waits_for_its_slot_only_while_that_is_leased(is_leased, expected):
-    assert waits(seen=FIRST_TURN, known=FIRST_TURN, is_leased=is_leased) == [expected]
+def test_a_turn_waits_for_a_slot_that_is_being_saved_but_not_for_one_that_runs():
+    assert waits(SAVING, SAVING)
+    assert not waits(FREE, FREE) and not waits(RUNNING, RUNNING) and not waits(SAVING, FREE)
 
 
-def test_a_turn_looks_again_if_its_slot_was_reused_after_the_look_up():
-    assert waits(seen=FIRST_TURN, known=SYSTEM_PROMPT, is_leased=False) == [True]
+def test_a_turn_waits_for_the_next_look_up_if_its_slot_has_been_reused_since_the_last():
+    assert waits(FREE, RUNNING) and waits(SAVING, RUNNING)
+    assert waits(FREE, FREE, known=SYSTEM_PROMPT)
 
 
-def test_the_wait_lasts_about_as_long_as_computing_would():
-    answers = waits(seen=FIRST_TURN, known=FIRST_TURN, is_leased=True, times=(0, 4, 6))
-    assert answers == [True, True, False]
+def test_a_turn_that_gets_no_further_look_up_stops_waiting():
+    assert not waits(SAVING, SAVING, seconds=60)
 
 
 def test_nobody_waits_for_a_slot_that_has_nothing_more():
-    assert waits(seen=SYSTEM_PROMPT, known=SYSTEM_PROMPT, is_leased=True) == [False]
+    assert not waits(SAVING, SAVING, seen=SYSTEM_PROMPT, known=SYSTEM_PROMPT)
