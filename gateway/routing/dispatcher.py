@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from itertools import islice
 
 from engine.errors import RequestError
@@ -163,9 +164,13 @@ class Dispatcher:
         speed = speed_of(placement.backend, backends)
         load.start(placement.to_compute, speed, placement.started, is_opening=ticket.is_opening)
         self.siting.flights.add(placement)
-        placement.on_progress = self._dispatch
+        placement.on_progress = partial(self._on_progress, keeper)
         self._report()
         ticket.placed.set_result(placement)
+
+    def _on_progress(self, keeper: Keeper) -> None:
+        keeper.on_progress()
+        self._dispatch()
 
     def _close(self, placement: Placement) -> None:
         ticket, backend, usage = placement.ticket, placement.backend, placement.usage

@@ -55,12 +55,12 @@ def choose(options: Sequence[Option], tokens: int, shared: Iterable[int]) -> int
 def soonest(options: Sequence[Option], tokens: int, reply_tokens: float) -> int:
     """Among servers with one cache between them, nothing is at stake but time.
 
-    A reply takes a server as long as `reply_tokens` of a prompt, and shares it with those running.
+    A reply takes a server as long as `reply_tokens` of a prompt. Both delay all who run there.
     """
 
     def cost(option: Option) -> float:
-        replies = (option.running + 1) * max(reply_tokens, CROWDING_TOKENS)
-        work = tokens - option.cached + option.restored / RESTORE_SPEEDUP + replies
+        own_work = tokens - option.cached + max(reply_tokens, CROWDING_TOKENS)
+        work = (option.running + 1) * own_work + option.restored / RESTORE_SPEEDUP
         return option.wait + COMPUTE_WEIGHT * option.moving + work / option.speed
 
     return min(range(len(options)), key=lambda index: cost(options[index]))

@@ -47,6 +47,9 @@ class Keeper:
     def unreserve(self, placement: Placement) -> None:
         pass
 
+    def on_progress(self) -> None:
+        """A request has been prepared, or has begun to reply."""
+
     def is_about_to_offer(
         self, offer: Placement, flights: dict[Placement, int], leased: Collection[str], blocks: int
     ) -> bool:

@@ -6,6 +6,7 @@ An idle conversation moves to a less busy server in the same way.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
 
@@ -18,8 +19,10 @@ from gateway.routing.keepers.leased_slot import LeasedSlot, Levers
 from gateway.routing.keepers.pinned import PinnedKeeper, Slots, Tenancy
 from gateway.routing.keepers.preambles import WORTH_PRIMING_BLOCKS
 from gateway.routing.keepers.shelf import CONVERSATION, PREAMBLE, Shelf
+from gateway.routing.keepers.spacing import Spacing
 from gateway.routing.ticket import Placement
 
+EXTRA_SAVE_CHANCE = 0.5  # the slot that is avoided often needs saving just as much
 NEXT_LOOK_SECONDS = 1.0  # a request far back in the queue gets none, and must not wait for one
 
 
@@ -31,6 +34,7 @@ class FileKeeper(PinnedKeeper):
         self.levers = Levers()
         self._shelf = shelf
         self._keeper_of = keeper_of
+        self._spacing = Spacing()
 
     def owners(self) -> list[str]:
         return list(self._shelf.writers())
@@ -68,11 +72,26 @@ class FileKeeper(PinnedKeeper):
 
     def reserve(self, placement: Placement, leased: Collection[str]) -> None:
         super().reserve(placement, leased)
+        self.on_progress()
         if placement.lender and placement.source and (slot := placement.source.slot) is not None:
             lender = self._keeper_of(placement.lender)
             lender.slots.reserved[slot] = placement
+            lender.on_progress()
             # A task, so that both slots are leased in one round trip, and both are saved at once.
             placement.handed_over = asyncio.create_task(lender.hand_over(placement, slot))
+
+    def is_slow(self, slot: int, placement: Placement) -> bool:
+        """Two replies must stand to gain more than the save that avoiding the slot may cost."""
+        slowdown = self._spacing.slowdown(slot, self.slots.reserved, placement.started)
+        saving = placement.fingerprint.tokens * self._shelf.seconds_per_token
+        return 2 * slowdown * self.backend.load.reply_seconds > EXTRA_SAVE_CHANCE * saving
+
+    def unreserve(self, placement: Placement) -> None:
+        super().unreserve(placement)
+        self.on_progress()
+
+    def on_progress(self) -> None:
+        self._spacing.watch(self.slots.reserved, time.monotonic())
 
     async def hand_over(self, placement: Placement, slot: int) -> Holder | None:
         """Empty a reserved slot into a file. This runs to its end even if the request goes away."""
@@ -87,6 +106,7 @@ class FileKeeper(PinnedKeeper):
             pass  # another replica came first, which says nothing against the next move
         finally:
             del self.slots.reserved[slot]
+            self.on_progress()
         return file
 
     @asynccontextmanager

@@ -57,14 +57,19 @@ class PinnedKeeper(Keeper, ABC):
             return
         holding = self.slots.index.owners.get(self.backend.owner, {})
 
-        def preference(slot: int) -> tuple[bool, bool, float]:
+        def preference(slot: int) -> tuple[bool, bool, bool, float]:
             holder = self.holder(slot)
             is_empty = holder.place not in holding and holder not in placement.matches
-            return holder != placement.source, not is_empty, self.slots.last_used.get(slot, 0.0)
+            is_slow, last_used = self.is_slow(slot, placement), self.slots.last_used.get(slot, 0.0)
+            return holder != placement.source, is_slow, not is_empty, last_used
 
         placement.slot = slot = min(self._free(leased), key=preference)
         placement.is_preparing = True
         self.slots.reserved[slot] = placement
+
+    def is_slow(self, slot: int, placement: Placement) -> bool:
+        """Whether the slot is worth avoiding, even if it is empty."""
+        return False
 
     def unreserve(self, placement: Placement) -> None:
         if placement.slot is not None:
