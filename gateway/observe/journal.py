@@ -108,11 +108,8 @@ def _by_tier(placement: Placement) -> dict[str, int]:
     usage, source = placement.usage, placement.source
     if placement.backend.profile.kind != "worker":
         is_file = source is not None and source.place.startswith(("file", "preamble"))
-        return (
-            {"file" if is_file or placement.lender else "upstream": usage.cached}
-            if usage.cached
-            else {}
-        )
+        tier = "file" if is_file or placement.lender else "upstream"
+        return {tier: usage.cached} if usage.cached else {}
     tiers, left = {}, usage.cached
     for tier in WORKER_TIERS:
         if tokens := min(left, usage.tiers[tier]):

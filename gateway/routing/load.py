@@ -1,11 +1,15 @@
 """How busy a backend is, and how fast, as far as this gateway's own requests show."""
 
 from dataclasses import dataclass, field
-from statistics import fmean
 
 ASSUMED_SPEED = 1000.0
 HALF_LIFE_SECONDS = 300
 ENOUGH_TOKENS_TO_TIME = 64
+
+
+def smoothed(mean: float, sample: float, over: int) -> float:
+    """A running mean of about the last `over` samples. Zero stands for none so far."""
+    return mean + (sample - mean) / over if mean else sample
 
 
 @dataclass
@@ -52,11 +56,10 @@ class Load:
 
     def end(self, seconds: float) -> None:
         self.active -= 1
-        self.request_seconds += (seconds - self.request_seconds) / 8
+        self.request_seconds = smoothed(self.request_seconds, seconds, over=8)
 
     def time_reply(self, seconds: float) -> None:
-        share = seconds / self.active
-        self.reply_seconds = fmean((self.reply_seconds or share, share), (7, 1))
+        self.reply_seconds = smoothed(self.reply_seconds, seconds / self.active, over=8)
 
     def time_prefill(self, tokens: int, seconds: float) -> None:
         if tokens >= ENOUGH_TOKENS_TO_TIME and seconds > 0:

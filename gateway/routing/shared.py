@@ -85,7 +85,7 @@ class RedisLedger(Ledger):
         if answer is False:
             super().release(name)
             # A release in the meantime has told Redis a count that included this lease.
-            self._link.tell("hold", name, next(self._serials), self.held[name])
+            self._tell_held(name)
             return None
         if answer is None:
             return own._replace(is_certain=False)
@@ -94,12 +94,12 @@ class RedisLedger(Ledger):
 
     def release(self, name: str, note: str = "") -> None:
         super().release(name, note)
-        self._link.tell("hold", name, next(self._serials), self.held[name], note)
+        self._tell_held(name, note)
 
     @contextmanager
     def marking(self, name: str) -> Iterator[None]:
         self.held[name] += 1
-        self._link.tell("hold", name, next(self._serials), self.held[name])
+        self._tell_held(name)
         try:
             yield
         finally:
@@ -130,5 +130,9 @@ class RedisLedger(Ledger):
 
     def _refill(self) -> None:
         # The notes are dropped: nobody knows who used those slots in the meantime.
-        for name, count in self.held.items():
-            self._link.tell("hold", name, next(self._serials), count, "")
+        for name in self.held:
+            self._tell_held(name, "")
+
+    def _tell_held(self, name: str, *note: str) -> None:
+        """Without a note, the one in Redis stays as it is."""
+        self._link.tell("hold", name, next(self._serials), self.held[name], *note)

@@ -73,8 +73,9 @@ class LeasedSlot:
     async def vacate(self, placement: Placement) -> Holder | None:
         """Put the conversation in a file, for a request that runs on another server."""
         self._check_plan(placement)
-        has_room = self._shelf.has_room_for(self._note.tokens)
-        if file := await self._save_conversation() if has_room else None:
+        if not self._shelf.has_room_for(self._note.tokens):
+            return None
+        if file := await self._save_conversation():
             self._hold([])
             await self._shelf.empty_surplus(self._number, self._note.ring)
         return file
@@ -99,7 +100,8 @@ class LeasedSlot:
             note.adapters, in_slot = self._adapters_of(placement), 0
         file = None if is_planned_here else source
         if saved and await self._shelf.empty_surplus(self._number, note.ring):
-            file, in_slot = saved if is_planned_here else file, 0
+            in_slot = 0  # emptying erases the slot
+            file = saved if is_planned_here else source
         if placement.handed_over and not (file := await asyncio.shield(placement.handed_over)):
             raise SlotTakenError
         return await self._fill(placement, file, in_slot if self._levers.rewinding.pays else 0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from statistics import fmean
 
 from engine.cache.blocks import Chain
 from engine.errors import RequestError
@@ -12,6 +11,7 @@ from gateway.lru import Lru
 from gateway.routing.index import Holder, Index
 from gateway.routing.keepers.lever import Lever
 from gateway.routing.keepers.ring import Ring, SlotFile
+from gateway.routing.load import smoothed
 
 CONVERSATION, PREAMBLE = "file", "preamble"
 REMEMBERED_TIPS = 32_768
@@ -82,7 +82,7 @@ class Shelf:
         tokens = max(saved["n_saved"], tokens)
         self._bytes_per_token = file.size // tokens
         pace = saved["timings"]["save_ms"] / 1000 / tokens
-        self.seconds_per_token = fmean((self.seconds_per_token or pace, pace), (3, 1))
+        self.seconds_per_token = smoothed(self.seconds_per_token, pace, over=4)
         self._record(file.place, blocks)
         for retired in ring.add(file, self._slot_budget, self._outgrown.has):
             self._record(retired.place, [])
