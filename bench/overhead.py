@@ -23,7 +23,7 @@ from bench.workloads import Setup
 from engine.cache.blocks import BlockHash
 from engine.cache.events import CacheEvent
 from engine.errors import Json
-from gateway.routing.index import Index, Sighting
+from gateway.state.index import Index, Sighting
 
 CHAT = "/v1/chat/completions"
 DIALECTS: dict[str, tuple[str, str, Json]] = {

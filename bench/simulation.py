@@ -18,9 +18,9 @@ from statistics import fmean
 
 from engine.cache.blocks import BlockHash, Chain
 from engine.cache.events import CacheEvent
+from gateway.backends.load import Load
 from gateway.routing import planner
-from gateway.routing.index import Holder, Index, Sighting, common_blocks
-from gateway.routing.load import Load
+from gateway.state.index import Holder, Index, Sighting, common_blocks
 
 BLOCK_TOKENS = 512
 TOTAL_TOKENS = 32_000_000

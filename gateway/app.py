@@ -27,10 +27,10 @@ from gateway.observe.metrics import Metrics
 from gateway.passthrough import Passthrough
 from gateway.relay import Relay
 from gateway.routing.dispatcher import Dispatcher
-from gateway.routing.index import Index
-from gateway.routing.ledger import Ledger
-from gateway.routing.redis_link import RedisLink
-from gateway.routing.shared import RedisIndex, RedisLedger
+from gateway.state.in_redis import RedisIndex, RedisLedger
+from gateway.state.index import Index
+from gateway.state.ledger import Ledger
+from gateway.state.redis_link import RedisLink
 from gateway.tasks import Tasks
 
 

@@ -12,12 +12,12 @@ from engine.tokens import fit_prompt, kept_tokens
 from gateway import calls, rewrites, trimming
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
+from gateway.backends.placement import Ticket
 from gateway.calls import Call
 from gateway.config import Settings
 from gateway.conversation import Outline, check_messages
 from gateway.keys import User
 from gateway.models import Models
-from gateway.routing.ticket import Ticket
 
 # Clients cannot choose a slot, shift KV, or read a server's debugging output.
 FORBIDDEN_FIELDS = {"id_slot", "slot_id", "n_cache_reuse", "verbose"}

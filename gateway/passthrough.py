@@ -9,12 +9,12 @@ from engine.errors import Json, RequestError
 from engine.web import read_body, read_json
 from gateway.access import USER
 from gateway.backends.client import BackendError
+from gateway.backends.placement import Placement, Ticket
 from gateway.calls import Call
 from gateway.intake import FORBIDDEN_FIELDS
 from gateway.models import Models
 from gateway.observe.journal import Journal
 from gateway.routing.dispatcher import Dispatcher
-from gateway.routing.ticket import Placement, Ticket
 
 RERANK = ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking")
 AUDIO = ("/v1/audio/transcriptions", "/audio/transcriptions", "/v1/audio/speech", "/audio/speech")

@@ -13,13 +13,13 @@ from gateway.access import USER
 from gateway.backends import client
 from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet
+from gateway.backends.placement import Placement, Ticket
 from gateway.dialects.base import Dialect
 from gateway.intake import Intake
 from gateway.observe.journal import Entry, Journal
 from gateway.responder import Responder
 from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.keepers.base import SlotTakenError
-from gateway.routing.ticket import Placement, Ticket
 
 ATTEMPTS = 3
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from engine.errors import Json
 from gateway.backends.client import Client
+from gateway.backends.load import Load
 from gateway.backends.profile import Profile
 from gateway.backends.tokenizers import SegmentTokenizer, Tokenizer, WorkerTokenizer
-from gateway.routing.load import Load
 
 
 @dataclass

@@ -14,7 +14,7 @@ from gateway.backends import probes
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError, Client
 from gateway.backends.profile import Profile, profiles
-from gateway.routing.index import Index
+from gateway.state.index import Index
 
 POLL_SECONDS = 2.0
 POLL_WHILE_DOWN_SECONDS = 0.5

@@ -18,7 +18,7 @@ from gateway.backends.endpoint import Endpoint
 from gateway.backends.supervisor import Supervisor
 from gateway.backends.workers import plan_workers
 from gateway.config import Settings, Upstream
-from gateway.routing.index import Index
+from gateway.state.index import Index
 from gateway.tasks import Tasks
 
 RESOLVE_SECONDS = 5.0

@@ -12,8 +12,8 @@ from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet
 from gateway.cli.flags import Commands, command, settings_of
 from gateway.config import Settings
-from gateway.routing.index import Index
-from gateway.routing.redis_link import RedisLink
+from gateway.state.index import Index
+from gateway.state.redis_link import RedisLink
 
 
 def add_commands(commands: Commands) -> None:

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 import orjson
 
 from engine.errors import RequestError
+from gateway.backends.load import ASSUMED_SPEED
+from gateway.backends.placement import Placement, Ticket
 from gateway.keys import User
 from gateway.observe import misses
 from gateway.observe.history import History
 from gateway.observe.record import Record
-from gateway.routing.load import ASSUMED_SPEED
-from gateway.routing.ticket import Placement, Ticket
 
 CLIENT_WENT_AWAY = 499
 RECENT_RECORDS = 200

@@ -22,7 +22,7 @@ from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet
 from gateway.observe.record import Record
 from gateway.routing.dispatcher import Dispatcher
-from gateway.routing.redis_link import RedisLink
+from gateway.state.redis_link import RedisLink
 
 WAIT_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 GAP_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from engine.cache.blocks import BLOCK_TOKENS
+from gateway.backends.placement import Placement
 from gateway.conversation import Outline
 from gateway.observe.history import THINKING_REMOVED, History
-from gateway.routing.ticket import Placement
 
 NEW_TEXT = "new_text"
 FIRST_SEEN = "first_seen"

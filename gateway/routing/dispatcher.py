@@ -11,16 +11,16 @@ from engine.errors import RequestError
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet
+from gateway.backends.placement import Placement, Ticket
 from gateway.models import Models
 from gateway.routing.fair_queue import FairQueue
 from gateway.routing.fingerprints import Fingerprints
-from gateway.routing.index import Index
 from gateway.routing.keepers.base import Keeper, SlotTakenError
 from gateway.routing.keepers.choice import Keepers
-from gateway.routing.ledger import Ledger
 from gateway.routing.quotas import Quotas
 from gateway.routing.siting import Siting, Waiters, speed_of
-from gateway.routing.ticket import Placement, Ticket
+from gateway.state.index import Index
+from gateway.state.ledger import Ledger
 
 LOOK_AHEAD = 16  # of a user's requests for a model, past those that wait for a certain backend
 RECONSIDER_SECONDS = 0.1

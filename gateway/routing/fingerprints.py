@@ -7,15 +7,14 @@ with others, followed by one mark for each request it has made.
 """
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import orjson
 
-from engine.cache.blocks import BLOCK_TOKENS, BlockHash, Chain, chain, link, root_hash
+from engine.cache.blocks import BlockHash, Chain, chain, link, root_hash
 from engine.errors import Json, RequestError
 from engine.tokens import Tokens
 from gateway.backends.backend import Backend
@@ -23,34 +22,11 @@ from gateway.backends.client import BackendError
 from gateway.calls import Call
 from gateway.conversation import Outline
 from gateway.lru import Lru
+from gateway.state.fingerprint import NO_FINGERPRINT, Fingerprint
 
 REMEMBERED_BLOCKS = 250_000
 TOKENIZE_SECONDS = 10
 USUAL_TOKENS_PER_BYTE = 0.3
-
-
-@dataclass(frozen=True)
-class Fingerprint:
-    blocks: Chain
-    tokens: int
-    """The prompt's length, which may be an estimate."""
-    marks: Sequence[int] = ()
-    """For the last few of `blocks`, the tokens that a match up to there stands for."""
-    home: tuple[str | None, int] = (None, 0)
-    """The worker that answered the turn before, and the tokens to the end of its reply."""
-
-    def tokens_in(self, matched: int) -> int:
-        into_marks = matched - (len(self.blocks) - len(self.marks))
-        return min(
-            self.tokens, self.marks[into_marks - 1] if into_marks > 0 else matched * BLOCK_TOKENS
-        )
-
-    def is_own(self, matched: int) -> bool:
-        """Whether a match that long can only be an earlier request of this very conversation."""
-        return matched > len(self.blocks) - len(self.marks)
-
-
-NO_FINGERPRINT = Fingerprint([], 0)
 
 
 class _Known(NamedTuple):

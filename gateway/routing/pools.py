@@ -1,7 +1,7 @@
 """Servers that restore each other's slot files are one cache, and any of them can take a turn."""
 
+from gateway.backends.placement import Placement
 from gateway.routing.keepers.choice import Keepers
-from gateway.routing.ticket import Placement
 
 
 class Pools:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from engine.errors import RequestError
 from gateway.keys import User, digest
-from gateway.routing.ledger import Ledger
+from gateway.state.ledger import Ledger
 
 
 class Quotas:

@@ -7,14 +7,14 @@ from statistics import fmean
 
 from engine.cache.blocks import Chain
 from gateway.backends.backend import Backend
+from gateway.backends.load import ASSUMED_SPEED
+from gateway.backends.placement import Placement, Ticket
 from gateway.routing import planner
-from gateway.routing.fingerprints import NO_FINGERPRINT
-from gateway.routing.index import Holder, Index, Sighting, common_blocks
 from gateway.routing.keepers.choice import Keepers
-from gateway.routing.ledger import Elsewhere
-from gateway.routing.load import ASSUMED_SPEED
 from gateway.routing.pools import Pools
-from gateway.routing.ticket import Placement, Ticket
+from gateway.state.fingerprint import NO_FINGERPRINT
+from gateway.state.index import Holder, Index, Sighting, common_blocks
+from gateway.state.ledger import Elsewhere
 
 # Once a worker has this much prefill ahead, long prompts stay in the queue, where order is fair.
 FULL_BACKLOG_SECONDS = 1.0

@@ -10,8 +10,8 @@ from gateway.backends.endpoint import Endpoint
 from gateway.backends.fleet import Fleet
 from gateway.inspection import slots_of
 from gateway.observe.metrics import TIERS, refresh_statistics
-from gateway.routing.index import Index
 from gateway.routing.siting import Siting
+from gateway.state.index import Index
 
 
 class BackendMap:

@@ -14,7 +14,7 @@ from gateway.observe.dashboard.backends import BackendMap
 from gateway.observe.dashboard.history import SPANS, Series
 from gateway.observe.journal import Journal
 from gateway.routing.dispatcher import Dispatcher
-from gateway.routing.index import Index
+from gateway.state.index import Index
 
 STATIC = Path(__file__).parent / "static"
 SHOWN_REQUESTS = 50

@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 from engine.cache.blocks import BlockHash
 from engine.cache.events import CacheEvent
 from gateway.backends.backend import Backend
+from gateway.backends.placement import Placement
 from gateway.lru import Lru
-from gateway.routing.fingerprints import Fingerprint
-from gateway.routing.index import Holder, Index, Matches
-from gateway.routing.ticket import Placement
+from gateway.state.fingerprint import Fingerprint
+from gateway.state.index import Holder, Index, Matches
 
 BELIEVED_BLOCKS = 16_384  # about what llama-server's default RAM cache holds of a small model
 

@@ -3,13 +3,13 @@
 from gateway.backends.backend import Backend
 from gateway.backends.fleet import Fleet
 from gateway.models import Models
-from gateway.routing.index import Index
 from gateway.routing.keepers.base import Keeper, LooseKeeper, WorkerKeeper
 from gateway.routing.keepers.files import FileKeeper
 from gateway.routing.keepers.guard import GuardKeeper
 from gateway.routing.keepers.pinned import Slots
 from gateway.routing.keepers.shelf import Outgrown, Shelf
-from gateway.routing.ledger import Ledger
+from gateway.state.index import Index
+from gateway.state.ledger import Ledger
 
 
 class Keepers:

@@ -12,15 +12,15 @@ from contextlib import AbstractContextManager, asynccontextmanager, suppress
 
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
-from gateway.routing.fingerprints import Fingerprint
-from gateway.routing.index import Holder, Matches, Sighting
+from gateway.backends.placement import Placement
 from gateway.routing.keepers.base import SlotTakenError
 from gateway.routing.keepers.leased_slot import LeasedSlot, Levers
 from gateway.routing.keepers.pinned import PinnedKeeper, Slots, Tenancy
 from gateway.routing.keepers.preambles import WORTH_PRIMING_BLOCKS
 from gateway.routing.keepers.shelf import CONVERSATION, PREAMBLE, Shelf
 from gateway.routing.keepers.spacing import Spacing
-from gateway.routing.ticket import Placement
+from gateway.state.fingerprint import Fingerprint
+from gateway.state.index import Holder, Matches, Sighting
 
 EXTRA_SAVE_CHANCE = 0.5  # the slot that is avoided often needs saving just as much
 NEXT_LOOK_SECONDS = 1.0  # a request far back in the queue gets none, and must not wait for one

@@ -13,10 +13,10 @@ from engine.errors import RequestError
 from engine.tokens import NO_TOKENS, Tokens
 from gateway import calls
 from gateway.backends import probes
+from gateway.backends.placement import Placement
 from gateway.calls import Call
 from gateway.conversation import has_media
 from gateway.routing.keepers.pinned import PinnedKeeper, Tenancy
-from gateway.routing.ticket import Placement
 
 
 class GuardKeeper(PinnedKeeper):

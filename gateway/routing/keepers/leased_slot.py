@@ -10,15 +10,15 @@ from pydantic import BaseModel, ValidationError
 
 from engine.cache.blocks import BLOCK_TOKENS, Chain, pack, unpack
 from engine.tokens import NO_TOKENS, Tokens
+from gateway.backends.placement import Placement
 from gateway.backends.probes import slot_action
-from gateway.routing.index import Holder, leading
 from gateway.routing.keepers.base import SlotTakenError
 from gateway.routing.keepers.lever import Lever
 from gateway.routing.keepers.pinned import Tenancy
 from gateway.routing.keepers.preambles import WORTH_PRIMING_BLOCKS, preamble_of
 from gateway.routing.keepers.ring import Ring
 from gateway.routing.keepers.shelf import CONVERSATION, PREAMBLE, Shelf
-from gateway.routing.ticket import Placement
+from gateway.state.index import Holder, leading
 from gateway.usage import Usage
 
 WORTH_SAVING_TOKENS = 32

@@ -6,11 +6,11 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 
 from gateway.backends.backend import Backend
-from gateway.routing.fingerprints import Fingerprint
-from gateway.routing.index import Holder, Index, Matches
+from gateway.backends.placement import Placement
 from gateway.routing.keepers.base import Keeper, SlotTakenError
-from gateway.routing.ledger import Ledger
-from gateway.routing.ticket import Placement
+from gateway.state.fingerprint import Fingerprint
+from gateway.state.index import Holder, Index, Matches
+from gateway.state.ledger import Ledger
 
 
 @dataclass

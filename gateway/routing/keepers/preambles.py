@@ -3,8 +3,8 @@
 from engine.cache.blocks import BLOCK_TOKENS
 from engine.errors import RequestError
 from engine.tokens import NO_TOKENS, Tokens, common_prefix
+from gateway.backends.placement import Placement
 from gateway.conversation import has_media, leading_system
-from gateway.routing.ticket import Placement
 
 WORTH_PRIMING_BLOCKS = 4
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 from engine.cache.blocks import Chain
 from engine.errors import RequestError
 from gateway.backends.backend import Backend
+from gateway.backends.load import smoothed
 from gateway.backends.probes import file_name, slot_action
 from gateway.lru import Lru
-from gateway.routing.index import Holder, Index
 from gateway.routing.keepers.lever import Lever
 from gateway.routing.keepers.ring import Ring, SlotFile
-from gateway.routing.load import smoothed
+from gateway.state.index import Holder, Index
 
 CONVERSATION, PREAMBLE = "file", "preamble"
 REMEMBERED_TIPS = 32_768

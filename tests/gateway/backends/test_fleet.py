@@ -5,7 +5,7 @@ from aiohttp import web
 from bench import servers
 from gateway.backends import fleet as fleets
 from gateway.config import Settings
-from gateway.routing.index import Index
+from gateway.state.index import Index
 
 
 async def test_each_address_of_a_name_is_a_backend_for_as_long_as_it_resolves(monkeypatch):

@@ -3,14 +3,14 @@
 from engine.cache.blocks import chain, root_hash
 from engine.tokens import as_tokens
 from gateway.backends.backend import Backend
+from gateway.backends.placement import Placement, Ticket
 from gateway.backends.profile import Profile
-from gateway.routing.fingerprints import Fingerprint
-from gateway.routing.index import Index, Sighting
 from gateway.routing.keepers.files import FileKeeper
 from gateway.routing.keepers.pinned import Slots
 from gateway.routing.keepers.shelf import Outgrown, Shelf
-from gateway.routing.ledger import Ledger
-from gateway.routing.ticket import Placement, Ticket
+from gateway.state.fingerprint import Fingerprint
+from gateway.state.index import Index, Sighting
+from gateway.state.ledger import Ledger
 
 BACKEND = Backend("a", None, Profile("llama-server", "model", "model", "identity", slots=1))
 KEEPER = FileKeeper(Shelf(BACKEND, Index(), list, Outgrown()), Slots(Index(), Ledger()), None)

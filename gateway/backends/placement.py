@@ -15,8 +15,8 @@ from gateway.backends.backend import Backend
 from gateway.calls import Call
 from gateway.conversation import Outline
 from gateway.keys import User
-from gateway.routing.fingerprints import Fingerprint
-from gateway.routing.index import Holder, Matches, Sighting
+from gateway.state.fingerprint import Fingerprint
+from gateway.state.index import Holder, Matches, Sighting
 from gateway.usage import Usage
 
 

@@ -11,10 +11,10 @@ from bench import servers, tools
 from engine.cache.blocks import chain, root_hash
 from engine.cache.events import CacheEvent
 from engine.tokens import as_tokens
-from gateway.routing.index import Holder, Index
-from gateway.routing.ledger import Ledger
-from gateway.routing.redis_link import RedisLink
-from gateway.routing.shared import RedisIndex, RedisLedger
+from gateway.state.in_redis import RedisIndex, RedisLedger
+from gateway.state.index import Holder, Index
+from gateway.state.ledger import Ledger
+from gateway.state.redis_link import RedisLink
 from tests.support.certificates import self_signed
 from tests.support.servers import eventually
 

@@ -9,9 +9,9 @@ import orjson
 
 from engine.cache.blocks import Chain, pack
 from engine.cache.events import CacheEvent
-from gateway.routing.index import Holder, Index, Matches, Sighting
-from gateway.routing.ledger import Elsewhere, Lease, Ledger, Loads
-from gateway.routing.redis_link import RedisLink
+from gateway.state.index import Holder, Index, Matches, Sighting
+from gateway.state.ledger import Elsewhere, Lease, Ledger, Loads
+from gateway.state.redis_link import RedisLink
 
 
 class RedisIndex(Index):

@@ -13,10 +13,10 @@ import orjson
 from redis.exceptions import NoScriptError, RedisClusterException, RedisError
 
 from engine.errors import StartupError
-from gateway.routing.redis_urls import connect, without_secrets
+from gateway.state.redis_urls import connect, without_secrets
 from gateway.tasks import Tasks
 
-SCRIPT = files("gateway.routing").joinpath("redis.lua").read_text()
+SCRIPT = files("gateway.state").joinpath("redis.lua").read_text()
 SCRIPT_SHA = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
 KEY_PREFIX = "{warmslot}"
 ANSWER_SECONDS = 0.25
