@@ -8,7 +8,7 @@ from pathlib import Path
 import platformdirs
 
 from bench import overhead, replay, restart, scaling, tools, upstreams, workloads
-from gateway.backends.supervisor import fetch_model
+from gateway.backends.worker.supervisor import fetch_model
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ import json
 import random
 import statistics
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import distribution
@@ -59,9 +59,18 @@ class Exchange:
 class Traffic:
     """Makes seeded prose, sends chat turns and records what came back."""
 
-    def __init__(self, http: aiohttp.ClientSession, urls: list[str], seed: int, scale: float):
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        urls: list[str],
+        seed: int,
+        scale: float,
+        keys: Sequence[str] = (),
+    ):
         self.http, self.scale = http, scale
         self.urls = itertools.cycle(urls)
+        self._keys = itertools.cycle(keys or [""])
+        self._key_of: dict[int, str] = {}
         self.random = random.Random(seed)
         self.words = [w for w in " ".join(topics.values()).split() if any(map(str.isalpha, w))]
         self.exchanges: list[Exchange] = []
@@ -80,7 +89,10 @@ class Traffic:
             "model": "default", "messages": history, "max_tokens": tokens, "temperature": 0,
             "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True},
         }  # fmt: skip
-        async with self.http.post(next(self.urls) + "/v1/chat/completions", json=body) as response:
+        if id(history) not in self._key_of:
+            self._key_of[id(history)] = next(self._keys)
+        url, headers = next(self.urls) + "/v1/chat/completions", bearer(self._key_of[id(history)])
+        async with self.http.post(url, json=body, headers=headers) as response:
             if response.status != 200:
                 raise RuntimeError(f"{response.status}: {await response.text()}")
             async for line in response.content:
@@ -89,6 +101,10 @@ class Traffic:
         if not exchange.arrivals:
             raise RuntimeError("the stream ended without any text")
         history.append({"role": "assistant", "content": exchange.reply})
+
+
+def bearer(key: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def record(exchange: Exchange, chunk: Json) -> None:
@@ -221,11 +237,20 @@ async def ideal_tokens(http: aiohttp.ClientSession, url: str, exchanges: list[Ex
 
 
 async def replay(
-    workload: Workload, urls: list[str], seed: int = 1, scale: float = 1.0, tokenizer: str = ""
+    workload: Workload,
+    urls: list[str],
+    seed: int = 1,
+    scale: float = 1.0,
+    tokenizer: str = "",
+    keys: Sequence[str] = (),
 ) -> dict[str, float]:
     connector = aiohttp.TCPConnector(force_close=True)
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), connector=connector) as http:
-        traffic = Traffic(http, urls, seed, scale)
+    async with aiohttp.ClientSession(
+        timeout=aiohttp.ClientTimeout(),
+        connector=connector,
+        headers=bearer(keys[0] if keys else ""),
+    ) as http:
+        traffic = Traffic(http, urls, seed, scale, keys)
         if workload is dialogues:
             recordings()  # read before the clock starts
         started = time.perf_counter()
@@ -259,6 +284,11 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every text's length")
     parser.add_argument("--tokenizer", default="", help="a URL with /apply-template and /tokenize")
+    parser.add_argument(
+        "--key", action="append", default=[], help="conversations take these in turn"
+    )
     args = parser.parse_args()
-    run = replay(WORKLOADS[args.workload], args.urls, args.seed, args.scale, args.tokenizer)
+    run = replay(
+        WORKLOADS[args.workload], args.urls, args.seed, args.scale, args.tokenizer, args.key
+    )
     print(json.dumps({"workload": args.workload} | asyncio.run(run)))

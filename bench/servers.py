@@ -36,6 +36,8 @@ class Server:
         self.command = [str(word) for word in command]
         self.port = port
         self.url = self.tokenizer_url = f"http://127.0.0.1:{port}"
+        self.keys: list[str] = []
+        """For the conversations that a benchmark sends."""
         self._is_ready = is_ready
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self.start()

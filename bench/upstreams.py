@@ -1,9 +1,16 @@
-"""The gateway against sglang-router, each in front of the same two llama-servers."""
+"""The gateway against sglang-router, each in front of the same two llama-servers.
 
+The gateway has a key for each of a team's ten people, and an admin key. The admin has asked each
+server one question, so the two scopes are being kept apart throughout.
+"""
+
+import json
 import tempfile
+import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 from bench import replay, servers, tools
 from bench.servers import Server
@@ -11,6 +18,10 @@ from bench.workloads import OURS, Contender, Setup, race, tokens_and_seconds
 from engine import machine
 
 ROUTER = "sglang-router"
+PEOPLE = [f"person-{number}" for number in range(10)]
+KEYS = '[[keys]]\nname = "admin"\nkey = "admin"\nadmin = true\n' + "".join(
+    f'[[keys]]\nname = "{name}"\nkey = "{name}"\nteam = "team"\n' for name in PEOPLE
+)
 WORKLOADS = (replay.team, replay.agents, replay.documents, replay.dialogues, replay.private)
 
 
@@ -21,10 +32,22 @@ def fronted(setup: Setup, front: str) -> Iterator[Server]:
         flags = ("-np", 4, "-t", threads, "--slot-save-path", files)
         with setup.llama_server(*flags) as first, setup.llama_server(*flags) as second:
             urls = (first.url, second.url)
-            ours = ("--upstream", urls[0], "--upstream", urls[1])
-            with setup.warmslot(*ours) if front == OURS else _router(urls) as server:
+            with _gateway(setup, urls) if front == OURS else _router(urls) as server:
                 server.tokenizer_url = first.url
                 yield server
+
+
+@contextmanager
+def _gateway(setup: Setup, urls: tuple[str, str]) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder:
+        (config := Path(folder) / "warmslot.toml").write_text(KEYS)
+        flags = ("--upstream", urls[0], "--upstream", urls[1], "--config", config)
+        with setup.warmslot(*flags) as server:
+            question = json.dumps({"messages": [{"role": "user", "content": "Hello"}]}).encode()
+            asking = urllib.request.Request(f"{server.url}/warm", question, replay.bearer("admin"))
+            urllib.request.urlopen(asking).close()
+            server.keys = PEOPLE
+            yield server
 
 
 def _router(urls: tuple[str, ...]) -> Server:

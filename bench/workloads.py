@@ -70,9 +70,15 @@ def race(workload: replay.Workload, contenders: dict[str, Contender], runs: int)
         for name in names[number:] + names[:number]:
             with contenders[name]() as server:
                 result = asyncio.run(
-                    replay.replay(workload, [server.url], seed, scale, server.tokenizer_url)
+                    replay.replay(
+                        workload, [server.url], seed, scale, server.tokenizer_url, server.keys
+                    )
                 )
-                if name == OURS and (busy := server.metric("warmslot_worker_busy_seconds_total")):
+                if (
+                    name == OURS
+                    and server.children
+                    and (busy := server.metric("warmslot_worker_busy_seconds_total"))
+                ):
                     result["in_llama"] = server.metric("warmslot_worker_llama_seconds_total") / busy
             found.results[name].append(result)
             print(workload.__name__, name, seed, json.dumps(result), file=sys.stderr, flush=True)

@@ -26,11 +26,9 @@ from gateway.observe.journal import Journal
 from gateway.observe.metrics import Metrics
 from gateway.passthrough import Passthrough
 from gateway.relay import Relay
+from gateway.routing.attempts import Attempts
 from gateway.routing.dispatcher import Dispatcher
-from gateway.state.in_redis import RedisIndex, RedisLedger
-from gateway.state.index import Index
-from gateway.state.ledger import Ledger
-from gateway.state.redis_link import RedisLink
+from gateway.state.opening import State
 from gateway.tasks import Tasks
 
 
@@ -48,24 +46,23 @@ class Gateway:
                 f"Anyone who can reach {settings.host} could use the gateway. Add a key with "
                 "`warmslot keys add`, or pass --allow-anonymous."
             )
-        self.redis = RedisLink(settings.redis.get_secret_value()) if settings.redis else None
-        self.index = RedisIndex(self.redis) if self.redis else Index()
-        ledger = RedisLedger(self.redis) if self.redis else Ledger()
-        self.fleet = Fleet(settings, self.index)
-        self._models = models.Models(settings, self.fleet, self.keyring)
+        self._state = State(settings)
+        self.redis, self.index = self._state.redis, self._state.index
+        self.fleet = Fleet(settings, self._state, self.keyring)
+        self._models = models.Models(settings, self.fleet)
         self.dispatcher = Dispatcher(
-            self.fleet, self._models, self.index, ledger, settings.max_queue
+            self.fleet, self._models, self.index, self._state.ledger, settings.max_queue
         )
+        self._attempts = attempts = Attempts(self.dispatcher, self._models, self.fleet)
         self._metrics = Metrics(self.fleet, self.dispatcher, self.redis)
         self.journal = Journal(self._metrics.observe_gap)
         self.journal.listeners.append(self._metrics.count)
         self._dashboard = Dashboard(self.journal, self.fleet, self.index, self.dispatcher)
         intake = Intake(settings, self._models)
-        self._relay = Relay(intake, self.dispatcher, self.fleet, self.journal)
+        self._relay = Relay(self._models, intake, attempts, self.journal)
         self._inspection = Inspection(intake, self._models)
-        self._warming = warming.Warming(
-            self.fleet, self._models, intake, self.dispatcher, self.keyring
-        )
+        self._warming = warming.Warming(self.fleet, self._models, intake, attempts, self.keyring)
+        self.journal.listeners.append(self._warming.note)
         self._warm_prompts = [body for file in settings.warm for body in warming.read_prompts(file)]
 
     def application(self) -> web.Application:
@@ -77,7 +74,7 @@ class Gateway:
                 *dialects.routes(self),
                 *self._inspection.routes(),
                 *self._dashboard.routes(),
-                *Passthrough(self._models, self.dispatcher, self.journal).routes(),
+                *Passthrough(self._models, self._attempts, self.journal).routes(),
                 web.post("/warm", self._warming.handle),
                 web.get("/metrics", self._serve_metrics),
                 web.get("/health", self._health),
@@ -90,9 +87,7 @@ class Gateway:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            if self.redis:
-                await self.redis.start()
-                stack.push_async_callback(self.redis.close)
+            await stack.enter_async_context(self._state.running())
             await stack.enter_async_context(self.fleet.running())
             self._check_model_names()
             tasks = Tasks()

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from engine.errors import Json
+from gateway.conversation import has_media
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
 NATIVE = "/completion"
 INFILL = "/infill"
 EMBEDDINGS = "/v1/embeddings"
+AUDIO = ("/v1/audio/transcriptions", "/audio/transcriptions", "/v1/audio/speech", "/audio/speech")
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,14 @@ class Call:
     @property
     def generates(self) -> bool:
         return self.path in (CHAT, TEXT, NATIVE, INFILL)
+
+    @property
+    def reuses_cache(self) -> bool:
+        return self.generates or self.path in AUDIO
+
+    @property
+    def has_media(self) -> bool:
+        if self.path == CHAT:
+            return has_media(self.body["messages"])
+        prompt = self.body.get("prompt")
+        return any(isinstance(p, dict) for p in (prompt if isinstance(prompt, list) else [prompt]))

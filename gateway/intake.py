@@ -42,8 +42,6 @@ class Intake:
         self._models = models
 
     async def ticket(self, user: User, call: Call) -> Ticket:
-        if call.generates:
-            await self._models.load_if_guarded(user, call.body.get("model"))
         call, model, backends = self.prepare(user, call)
         if call.generates and call.body.get("truncation") == "auto":
             with suppress(BackendError):  # then the backend that takes it has the last word
@@ -53,8 +51,7 @@ class Intake:
         return Ticket(user, model, call, outline)
 
     def prepare(self, user: User, call: Call) -> tuple[Call, str, list[Backend]]:
-        task = "embedding" if call.path == calls.EMBEDDINGS else "completion"
-        model = self._models.resolve(user, call.body.get("model"), task)
+        model = self._models.resolve_call(user, call)
         dropped = FORBIDDEN_FIELDS | {
             key for path, key in PROMPT_FIELDS.items() if path != call.path
         }
@@ -69,7 +66,7 @@ class Intake:
         return call, model, self._models.candidates(user, model, call)
 
     def for_template(self, call: Call, backends: list[Backend]) -> Call:
-        is_refused = not all(backend.abilities.takes_late_system for backend in backends)
+        is_refused = not all(backend.driver.takes_late_system for backend in backends)
         if call.path == calls.CHAT and is_refused and self._settings.rewrite_late_system:
             return rewrites.inline_late_system(call)
         return call

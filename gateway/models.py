@@ -1,30 +1,25 @@
 """Which backends may serve a request: by its model, its user and what it asks for."""
 
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from engine.errors import RequestError
 from gateway import calls
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet
+from gateway.backends.llama_server.router import Router
 from gateway.calls import Call
 from gateway.config import Settings
-from gateway.conversation import has_media
 from gateway.dialects.base import ModelCard
-from gateway.keys import Keyring, User
+from gateway.keys import User
 
 
 class Models:
-    def __init__(self, settings: Settings, fleet: Fleet, keyring: Keyring) -> None:
+    def __init__(self, settings: Settings, fleet: Fleet) -> None:
         self._aliases = settings.aliases
         self._default = settings.default_model
         self._fleet = fleet
-        self._keyring = keyring
-
-    def is_guarded(self, backend: Backend) -> bool:
-        """Whether several scopes use a server that knows nothing of scopes."""
-        is_shared = backend.team is None and self._keyring.has_many_scopes
-        return is_shared and backend.profile.kind != "worker"
 
     def of(self, user: User) -> dict[str, list[Backend]]:
         """The backends that the user may use, by model."""
@@ -45,12 +40,15 @@ class Models:
         models = self.of(user)
         if not models:
             raise RequestError("No backend is available yet.", status=503, retry_after=1)
-        for wanted, is_configured in ((name, name in self._aliases), (self._default, True)):
-            if found := self._find(wanted, models):
-                return found
-            if wanted and is_configured and self._fleet.has_unknown_models:
-                message = f"No backend of {wanted} has answered yet."
-                raise RequestError(message, status=503, retry_after=5)
+        if found := self._find(name, models):
+            return found
+        default = self._find(self._default, models)
+        wanted = name or (None if default else self._default)
+        if wanted and self._fleet.has_unknown_models(user.team):
+            message = f"An upstream has yet to answer, and it may be the one with {wanted[:200]!r}."
+            raise RequestError(message, param="model", status=503, retry_after=5)
+        if default:
+            return default
         able = {m: b[0].capabilities for m, b in models.items() if task in b[0].capabilities}
         # A llama-server with --embeddings would chat too, though nobody means it to.
         meant = [m for m in able if task == "embedding" or "embedding" not in able[m]]
@@ -60,16 +58,24 @@ class Models:
         message = f"model: there is no {name[:200]!r}. The models are: {', '.join(models)}"
         raise RequestError(message, param="model", status=404, code="model_not_found")
 
-    async def load_if_guarded(self, user: User, name: object) -> None:
-        """A router's model can be guarded only once it is loaded, so loading comes first."""
-        if not self._keyring.has_many_scopes:
-            return
-        for backend in self.of(user)[self.resolve(user, name)]:
-            profile = backend.profile
-            if profile.is_routed and profile.kind == "other" and self.is_guarded(backend):
-                with suppress(BackendError):
-                    await backend.client.get("/props", model=profile.remote_model)
-                    await self._fleet.recheck(backend)
+    def resolve_call(self, user: User, call: Call) -> str:
+        task = "completion" if call.reuses_cache else "embedding"
+        return self.resolve(user, call.body.get("model"), task)
+
+    @asynccontextmanager
+    async def loaded(self, user: User, call: Call) -> AsyncIterator[None]:
+        """Has routers load the call's model, and keep it until the block ends."""
+        async with AsyncExitStack() as stack:
+            await self._ask_routers(
+                self.of(user)[self.resolve_call(user, call)],
+                lambda router, name: stack.enter_async_context(router.keeping(name)),
+            )
+            yield
+
+    async def reload(self, user: User, model: str) -> None:
+        backends = self.of(user).get(model, [])
+        if not any(backend.driver.is_loaded and backend.is_up for backend in backends):
+            await self._ask_routers(backends, Router.reload)
 
     def candidates(self, user: User, model: str, call: Call) -> list[Backend]:
         """Those that can serve the call, whether they are up or not."""
@@ -79,24 +85,40 @@ class Models:
             if not backends:
                 message = f"deterministic: {model} runs on a server that cannot promise it"
                 raise RequestError(message, param="deterministic")
-        if call.path == calls.CHAT and len(backends) > 1 and has_media(call.body["messages"]):
+        if len(backends) > 1 and call.has_media:
             backends = [b for b in backends if b.profile.kind != "worker"] or backends
         if not call.generates and call.path != calls.EMBEDDINGS:
             backends = [b for b in backends if b.profile.kind != "worker"] or backends
-        safe = [b for b in backends if b.profile.kind != "other" or not self.is_guarded(b)]
-        if backends and not safe and call.generates:
-            raise RequestError(
-                f"The server of {model} cannot keep teams' caches apart. Its operator must "
-                "reserve it for one team.",
-                status=403,
-            )
-        return safe or backends
+        backends = [backend for backend in backends if backend.driver.is_loaded] or backends
+        refusals = {backend: backend.driver.refusal(user, call) for backend in backends}
+        willing = [backend for backend, refusal in refusals.items() if refusal is None]
+        if not willing and (refusal := next(iter(refusals.values()), None)):
+            raise refusal
+        return willing
 
     def cards(self, user: User) -> list[ModelCard]:
         models = self.of(user)
         aliases = {alias: self._find(alias, models) for alias in self._aliases}
         names = {name: name for name in models} | aliases
         return [card(name, models[model]) for name, model in names.items() if model]
+
+    async def _ask_routers(
+        self, backends: list[Backend], ask: Callable[[Router, str], Awaitable[None]]
+    ) -> None:
+        """All that have room for the model are asked. One swaps it in only as a last resort."""
+        up = [backend for backend in backends if backend.is_up]
+        routed = [b for b in up or backends if b.profile.is_routed]
+        routers = [(self._fleet.router_of(b), b.profile.remote_model) for b in routed]
+        roomy = [(router, name) for router, name in routers if not router.needs_swap(name)]
+        has_others = len(up) > len(routers)
+        chosen = roomy if roomy or has_others else routers[:1]
+        for router, name in chosen:
+            try:
+                with suppress(BackendError):  # the queue deals with a server that is down
+                    await ask(router, name)
+            except RequestError:
+                if len(chosen) == 1 and not has_others:
+                    raise
 
     def _find(self, name: str | None, models: dict[str, list[Backend]]) -> str | None:
         for spelling in (name, name.removesuffix(":latest")) if name else ():

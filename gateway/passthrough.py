@@ -10,20 +10,19 @@ from engine.web import read_body, read_json
 from gateway.access import USER
 from gateway.backends.client import BackendError
 from gateway.backends.placement import Placement, Ticket
-from gateway.calls import Call
+from gateway.calls import AUDIO, Call
 from gateway.intake import FORBIDDEN_FIELDS
 from gateway.models import Models
 from gateway.observe.journal import Journal
-from gateway.routing.dispatcher import Dispatcher
+from gateway.routing.attempts import Attempts
 
 RERANK = ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking")
-AUDIO = ("/v1/audio/transcriptions", "/audio/transcriptions", "/v1/audio/speech", "/audio/speech")
 
 
 class Passthrough:
-    def __init__(self, models: Models, dispatcher: Dispatcher, journal: Journal) -> None:
+    def __init__(self, models: Models, attempts: Attempts, journal: Journal) -> None:
         self._models = models
-        self._dispatcher = dispatcher
+        self._attempts = attempts
         self._journal = journal
 
     def routes(self) -> list[web.RouteDef]:
@@ -35,17 +34,19 @@ class Passthrough:
             fields = await _fields(request)
             if forbidden := FORBIDDEN_FIELDS & fields.keys():
                 raise RequestError(f"{min(forbidden)}: may not be set", param=min(forbidden))
-            task = "embedding" if request.path in RERANK else "completion"
-            model = self._models.resolve(user, fields.get("model"), task)
-            entry.ticket = ticket = Ticket(user, model, Call(request.path, {}), None)
-            async with self._dispatcher.admit(ticket), self._dispatcher.place(ticket) as placement:
+            call, response = (
+                Call(request.path, {"model": fields.get("model")}),
+                web.StreamResponse(),
+            )
+
+            async def relay(placement: Placement) -> None:
                 entry.placement = placement
-                if request.path in AUDIO and self._models.is_guarded(placement.backend):
-                    # It would go to whichever slot the server likes, and reuse what is there.
-                    raise RequestError(
-                        "Audio needs a server that is reserved for one team.", status=403
-                    )
-                return await _relay(request, placement)
+                await _relay(request, response, placement)
+
+            async with self._models.loaded(user, call):
+                entry.ticket = Ticket(user, self._models.resolve_call(user, call), call, None)
+                await self._attempts.run(entry.ticket, relay)
+            return response
 
 
 async def _fields(request: web.Request) -> Json:
@@ -59,8 +60,8 @@ async def _fields(request: web.Request) -> Json:
     return {str(p.get_param("name", header="content-disposition")): p.get_payload() for p in parts}
 
 
-async def _relay(request: web.Request, placement: Placement) -> web.StreamResponse:
-    backend, response = placement.backend, web.StreamResponse()
+async def _relay(request: web.Request, response: web.StreamResponse, placement: Placement) -> None:
+    backend = placement.backend
     content = {"Content-Type": request.headers.get("Content-Type", "application/json")}
     try:
         async with backend.client.open(
@@ -72,9 +73,8 @@ async def _relay(request: web.Request, placement: Placement) -> web.StreamRespon
             await response.prepare(request)
             async for data in reply.content.iter_any():
                 await response.write(data)
-    except BackendError as error:  # which a write to a client that has left also becomes
+    except BackendError:  # which a write to a client that has left also becomes
         if not response.prepared:
-            raise RequestError(f"The backend {backend.name} failed: {error}", status=502) from None
+            raise
         if request.transport:
             request.transport.abort()  # the only way left to say that the body is incomplete
-    return response

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import Any
 
 from aiohttp import ClientResponse, web
@@ -12,25 +13,22 @@ from engine.web import read_json
 from gateway.access import USER
 from gateway.backends import client
 from gateway.backends.client import BackendError
-from gateway.backends.fleet import Fleet
-from gateway.backends.placement import Placement, Ticket
+from gateway.backends.placement import Placement
 from gateway.dialects.base import Dialect
 from gateway.intake import Intake
+from gateway.models import Models
 from gateway.observe.journal import Entry, Journal
 from gateway.responder import Responder
-from gateway.routing.dispatcher import Dispatcher
-from gateway.routing.keepers.base import SlotTakenError
-
-ATTEMPTS = 3
+from gateway.routing.attempts import Attempts
 
 
 class Relay:
     def __init__(
-        self, intake: Intake, dispatcher: Dispatcher, fleet: Fleet, journal: Journal
+        self, models: Models, intake: Intake, attempts: Attempts, journal: Journal
     ) -> None:
         self._intake = intake
-        self._dispatcher = dispatcher
-        self._fleet = fleet
+        self._models = models
+        self._attempts = attempts
         self._journal = journal
         self._requests = Drain()
 
@@ -42,10 +40,10 @@ class Relay:
             responder.headers["X-Request-Id"] = entry.id
             heartbeats = asyncio.create_task(responder.keep_alive()) if call.is_stream else None
             try:
-                async with self._requests.request():
+                async with self._requests.request(), self._models.loaded(request[USER], call):
                     entry.ticket = ticket = await self._intake.ticket(request[USER], call)
-                    async with self._dispatcher.admit(ticket):
-                        await self._try_backends(ticket, responder, entry)
+                    forward = partial(self._forward, responder=responder, entry=entry)
+                    await self._attempts.run(ticket, forward, lambda: responder.has_sent_chunks)
                 return await responder.end()
             except RequestError as error:
                 entry.status = error.status
@@ -59,34 +57,15 @@ class Relay:
     async def drain(self, seconds: float) -> None:
         await self._requests.finish_within(seconds)
 
-    async def _try_backends(self, ticket: Ticket, responder: Responder, entry: Entry) -> None:
-        """A failure is the client's problem only once it has been sent a token."""
-        failures = 0
-        while True:
-            try:
-                async with self._dispatcher.place(ticket) as placement:
-                    entry.placement = placement
-                    await self._forward(placement, responder, entry)
-                return
-            except SlotTakenError:
-                await self._dispatcher.look_again(ticket)
-            except BackendError as error:
-                backend = ticket.placed.result().backend
-                self._fleet.suspect(backend)
-                ticket.failed_at.add(backend.name)
-                failures += 1
-                if responder.has_sent_chunks or failures == ATTEMPTS:
-                    raise RequestError(
-                        f"The backend {backend.name} failed: {error}", status=502
-                    ) from None
-
     async def _forward(self, placement: Placement, responder: Responder, entry: Entry) -> None:
+        entry.placement = placement
         call, backend = placement.ticket.call, placement.backend
         async with placement.send() as reply:
             responder.headers["X-Warmslot-Backend"] = backend.name
             if call.dropped_messages:
                 responder.headers["X-Warmslot-Dropped-Messages"] = str(call.dropped_messages)
             if call.is_stream:
+                await client.expect_stream(reply)
                 await responder.begin()
                 await self._relay_stream(reply, placement, responder, entry)
             else:
@@ -119,6 +98,7 @@ def _account(result: Any, placement: Placement) -> bool:
     """Read the usage from a final result, and add what the gateway dropped from the prompt."""
     if not isinstance(result, dict):
         raise BackendError("its answer is not an object")
+    placement.backend.driver.translate_reply(result)
     if not placement.usage.read(result):
         return False
     call = placement.ticket.call

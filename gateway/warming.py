@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -17,14 +17,15 @@ from gateway import calls, config
 from gateway.access import USER
 from gateway.backends import client
 from gateway.backends.backend import Backend
-from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet
+from gateway.backends.placement import Placement
 from gateway.calls import Call
 from gateway.conversation import check_messages
 from gateway.intake import Intake
 from gateway.keys import Keyring, User
 from gateway.models import Models
-from gateway.routing.dispatcher import Dispatcher
+from gateway.observe.record import Record
+from gateway.routing.attempts import Attempts
 from gateway.usage import Usage
 
 CHECK_SECONDS = 1.0
@@ -54,30 +55,26 @@ def read_prompts(file: Path) -> list[Json]:
 
 class Warming:
     def __init__(
-        self, fleet: Fleet, models: Models, intake: Intake, dispatcher: Dispatcher, keyring: Keyring
+        self, fleet: Fleet, models: Models, intake: Intake, attempts: Attempts, keyring: Keyring
     ) -> None:
         self._fleet = fleet
         self._models = models
         self._intake = intake
-        self._dispatcher = dispatcher
+        self._attempts = attempts
         self._keyring = keyring
+        self._active_keys: set[str] = set()
         self._warmed = WeakKeyDictionary[Backend, set[tuple[str, int]]]()
 
     async def handle(self, request: web.Request) -> web.Response:
         """`POST /warm` takes a chat request, and warms it for the caller's own scope."""
         user, body = request[USER], await read_json(request)
-        _, _, backends = self._intake.prepare(user, Call(calls.CHAT, body))
-        results = []
-        for backend in (backend for backend in backends if backend.is_up):
-            try:
-                usage = await self._warm(user, body, backend)
-            except BackendError as error:
-                raise RequestError(
-                    f"The backend {backend.name} failed: {error}", status=502
-                ) from None
-            results.append(
-                {"backend": backend.name, "tokens": usage.prompt, "cached": usage.cached}
-            )
+        call, results = Call(calls.CHAT, body), []
+        async with self._models.loaded(user, call):
+            for backend in self._intake.prepare(user, call)[2]:
+                if backend.is_up:
+                    usage = await self._warm(user, body, backend)
+                    counts = {"tokens": usage.prompt, "cached": usage.cached}
+                    results.append({"backend": backend.name} | counts)
         return json_response({"warmed": results})
 
     async def keep_warm(self, bodies: list[Json]) -> None:
@@ -87,21 +84,33 @@ class Warming:
 
     async def warm_what_is_new(self, bodies: list[Json]) -> None:
         """The configured prompts are for everyone, so each scope gets its own copy."""
-        users = {user.scope: user for user in self._keyring.users()}.values()
-        up = (backend for backend in self._fleet.backends if backend.is_up)
+        askers = [user for user in self._keyring.users() if self._is_asker(user)]
+        users = {user.scope: user for user in askers or self._keyring.users()}.values()
+        up = (b for b in self._fleet.backends if b.is_up and b.driver.is_loaded)
         await asyncio.gather(*(self._warm_all(backend, users, bodies) for backend in up))
 
-    async def _warm_all(self, backend: Backend, users: Iterable[User], bodies: list[Json]) -> None:
+    def note(self, record: Record) -> None:
+        if record.prompt_tokens:
+            self._active_keys.add(record.key)
+
+    def _is_asker(self, user: User) -> bool:
+        """An admin key of no team is usually there only to read the metrics."""
+        return bool(user.team) or not user.is_admin or user.name in self._active_keys
+
+    async def _warm_all(
+        self, backend: Backend, users: Collection[User], bodies: list[Json]
+    ) -> None:
         done = self._warmed.setdefault(backend, set())
         for user, (number, body) in itertools.product(users, enumerate(bodies)):
-            if (user.scope, number) in done:
+            is_harmless = len(users) == 1 or backend.driver.is_worth_warming(user.scope)
+            if (user.scope, number) in done or not is_harmless:
                 continue
             try:
                 if backend in self._intake.prepare(user, Call(calls.CHAT, body))[2]:
                     await self._warm(user, body, backend)
-            except BackendError:
-                return  # until the next check
             except RequestError as error:
+                if error.status == 502:
+                    return  # until the next check
                 if error.retry_after:
                     continue
                 log.warning("cannot warm %s: %s", backend.name, error)
@@ -114,7 +123,10 @@ class Warming:
         call = Call(calls.CHAT, body | limit | {"messages": [*messages, *question]})
         ticket = await self._intake.ticket(user, call)
         ticket.only_at = backend
-        async with self._dispatcher.admit(ticket), self._dispatcher.place(ticket) as placement:
+
+        async def send(placement: Placement) -> Usage:
             async with placement.send({PIN_HEADER: "1"}) as reply:
                 placement.usage.read(await client.read_json(reply))
             return placement.usage
+
+        return await self._attempts.run(ticket, send)

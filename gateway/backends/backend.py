@@ -3,26 +3,16 @@
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from engine.errors import Json
 from gateway.backends.client import Client
 from gateway.backends.load import Load
-from gateway.backends.profile import Profile
+from gateway.backends.profile import Profile, digest
 from gateway.backends.tokenizers import SegmentTokenizer, Tokenizer, WorkerTokenizer
 
-
-@dataclass
-class Abilities:
-    """What trying the server out has shown."""
-
-    takes_late_system: bool = True
-    embeds: bool = False
-    has_slot_files: bool = False
-    keeps_slots: bool | None = None
-    """Whether an idle slot keeps its contents while others work. None until it can be told."""
-    adapters: str = ""
-    """The LoRA adapters that it has loaded, as it lists them. Empty if there are none."""
+if TYPE_CHECKING:
+    from gateway.backends.driver import Driver
 
 
 @dataclass(eq=False)
@@ -30,11 +20,11 @@ class Backend:
     name: str
     client: Client
     profile: Profile
-    abilities: Abilities = field(default_factory=Abilities)
     team: str | None = None
     slot_file_budget: int = 0
     is_supervised: bool = False
     is_up: bool = True
+    driver: "Driver" = field(init=False)
     load: Load = field(default_factory=Load)
     statistics: dict[str, float] = field(default_factory=dict)
     created: int = field(default_factory=lambda: int(time.time()))
@@ -45,9 +35,9 @@ class Backend:
         return f"{self.name}/{self.profile.identity[:8]}/{self.profile.boot}"
 
     @cached_property
-    def disk_owner(self) -> str | None:
-        disk = self.profile.engine.get("disk")
-        return f"disk/{disk}" if disk else None
+    def lasting_name(self) -> str:
+        """Its name in the ledger and in slot files, which a restart does not change."""
+        return digest(self.name, self.profile.remote_model)[:16]
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -57,17 +47,11 @@ class Backend:
 
     @property
     def capabilities(self) -> frozenset[str]:
-        return self.profile.capabilities | ({"embedding"} if self.abilities.embeds else set())
+        return self.profile.capabilities | ({"embedding"} if self.driver.embeds else set())
 
     async def get(self, path: str) -> Any:
-        return await self.client.get(path, **self._routing)
+        return await self.client.get(path, **self.profile.routing)
 
     async def post(self, path: str, body: Json, **query: str) -> Any:
         addressed = body | {"model": self.profile.remote_model}
-        return await self.client.post(path, addressed, **self._routing, **query)
-
-    @property
-    def _routing(self) -> dict[str, str]:
-        """A router would load a model just to answer one of the gateway's own questions."""
-        is_routed, model = self.profile.is_routed, self.profile.remote_model
-        return {"model": model, "autoload": "false"} if is_routed else {}
+        return await self.client.post(path, addressed, **self.profile.routing, **query)

@@ -25,6 +25,26 @@ class BackendError(Exception):
     """The server could not answer, so another one might."""
 
 
+class NotJsonError(BackendError):
+    pass
+
+
+class StaleError(BackendError):
+    """What was known of the server no longer holds, though it may be perfectly well."""
+
+
+class RefusalError(BackendError):
+    """The server turned a request away, though it may be perfectly well."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ForbiddenError(RefusalError):
+    pass
+
+
 class Client:
     def __init__(
         self,
@@ -134,7 +154,16 @@ async def _request(
 
 
 async def read_json(response: aiohttp.ClientResponse) -> Any:
-    return _parse(await response.read())
+    body = _parse(await response.read())
+    if response.status == 200 and isinstance(body, dict) and body.get("error"):
+        raise as_error(body, 200)  # as LM Studio does
+    return body
+
+
+async def expect_stream(response: aiohttp.ClientResponse) -> None:
+    if response.content_type == "application/json":
+        await read_json(response)  # which raises what it says, if that is a refusal
+        raise BackendError("it does not stream")
 
 
 async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[list[Json]]:
@@ -178,19 +207,23 @@ def as_error(body: Any, status: int | None = None) -> Exception:
     param = detail.get("param") if isinstance(detail.get("param"), str) else None
     if isinstance(sizes[0], int) and isinstance(sizes[1], int):
         return ContextOverflowError(sizes[0], sizes[1], param or "messages")
-    if status is None:
-        status = code if isinstance(code, int) else EVENT_STATUSES.get(str(detail.get("type")), 500)
-    if status in (401, 403):
-        return BackendError("it needs a key, or refuses the one given")
+    if status is None or status == 200:
+        named = EVENT_STATUSES.get(str(detail.get("type")), 400 if status else 500)
+        status = code if isinstance(code, int) else named
+    if status == 401:  # its message may quote the key
+        return ForbiddenError("it needs a key, or refuses the one given", status)
+    if status in (403, 503):
+        return (ForbiddenError if status == 403 else RefusalError)(message, status)
     if not 400 <= status <= 501:
         return BackendError(message)
     # llama-server answers 500 to much bad input, such as a template's own refusal.
-    return RequestError(
-        message, param=param, status=status, code=code if isinstance(code, str) else None
-    )
+    name, wait = code if isinstance(code, str) else None, 1 if status == 429 else None
+    return RequestError(message, param=param, status=status, code=name, retry_after=wait)
 
 
 async def _error_body(response: aiohttp.ClientResponse) -> Any:
+    if (await response.read()).startswith(b"proxy error"):  # from llama-server's router
+        raise StaleError("the model's process has gone")
     try:
         return await read_json(response)
     except BackendError:
@@ -201,7 +234,7 @@ def _parse(data: bytes) -> Any:
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError:
-        raise BackendError("its answer is not JSON") from None
+        raise NotJsonError("its answer is not JSON") from None
 
 
 class _FixedResolver(AbstractResolver):

@@ -1,16 +1,10 @@
-"""Watches one address: its models, whether it is alive, and what a worker has cached."""
+"""Watches one address: its models, and whether it is alive."""
 
 import asyncio
-import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 
-import orjson
-
-from engine.cache.blocks import unpack
-from engine.cache.events import CacheEvent
-from gateway.backends import probes
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError, Client
 from gateway.backends.profile import Profile, profiles
@@ -20,7 +14,6 @@ POLL_SECONDS = 2.0
 POLL_WHILE_DOWN_SECONDS = 0.5
 SILENCE_SECONDS = 10.0  # after which a server counts as frozen, and its requests go elsewhere
 PROBE_SECONDS = 30.0
-SLOT_PROBE_EVERY = 15  # polls; only while the server has been too busy to tell
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +33,10 @@ class Endpoint:
         self.problem: str | None = "not reached yet"
         self.on_frozen: Callable[[], None] = lambda: None
         self.checked = asyncio.Event()
+        self.is_probing = False
         self._make_backend = make_backend
         self._index = index
         self._on_change = on_change
-        self._feeds: dict[Backend, asyncio.Task[None]] = {}
         self._nudged = asyncio.Event()
         self._checking = asyncio.Lock()
 
@@ -53,11 +46,10 @@ class Endpoint:
 
     async def watch(self) -> None:
         try:
-            for poll in itertools.count(1):
+            while True:
                 self._nudged.clear()
-                await self.check(probes_slots=poll % SLOT_PROBE_EVERY == 0)
+                await self.check()
                 self.checked.set()
-                self._on_change()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(
                         POLL_WHILE_DOWN_SECONDS if self.problem else POLL_SECONDS
@@ -67,12 +59,12 @@ class Endpoint:
             for backend in self.backends:
                 self._retire(backend, is_gone=backend.is_supervised)
 
-    async def check(self, *, probes_slots: bool = False) -> None:
+    async def check(self) -> None:
         try:
             async with self._checking:
                 async with asyncio.timeout(SILENCE_SECONDS):
                     found = await profiles(self.client)
-                await self._adopt(found, probes_slots)
+                await self._adopt(found)
         except BackendError as error:
             self._go_down(str(error))
         except TimeoutError:
@@ -83,44 +75,37 @@ class Endpoint:
             if self.problem and self.checked.is_set():
                 log.info("%s is up", self.name)
             self.problem = None
+        self._on_change()
 
-    async def _adopt(self, found: list[Profile], probes_slots: bool) -> None:
+    async def _adopt(self, found: list[Profile]) -> None:
         current = {backend.profile: backend for backend in self.backends}
-        backends = [current.get(profile) or await self._new(profile) for profile in found]
+        backends = [current.get(profile) or self._make_backend(profile) for profile in found]
         for replaced in {*self.backends} - {*backends}:
             self._retire(replaced, is_gone=True)
+        for backend in backends:
+            if backend.driver.wants_probing:
+                await self._probe(backend)
         self.backends = backends
         for backend in backends:
-            backend.is_up = True
-            is_unknown = backend.abilities.has_slot_files and backend.abilities.keeps_slots is None
-            if probes_slots and is_unknown and not backend.profile.props.get("is_sleeping"):
-                await _briefly(probes.probe_slots(backend))
-            is_caching = backend.profile.kind == "worker" and "completion" in backend.capabilities
-            if is_caching and (backend not in self._feeds or self._feeds[backend].done()):
-                self._feeds[backend] = asyncio.create_task(self._follow_cache(backend))
+            backend.is_up = backend.driver.is_probed
+            backend.driver.keep_watching(self.nudge)
 
-    async def _new(self, profile: Profile) -> Backend:
-        backend = self._make_backend(profile)
-        await _briefly(probes.probe(backend))
-        return backend
+    async def _probe(self, backend: Backend) -> None:
+        """A busy llama-server answers probes only between batches. That does not make it frozen.
 
-    async def _follow_cache(self, backend: Backend) -> None:
-        with suppress(BackendError):
-            async with self.client.open("GET", "/cache/events") as response:
-                async for line in response.content:
-                    place, change, blocks = orjson.loads(line)
-                    owner = backend.disk_owner if place == "disk" else None
-                    self._index.change(
-                        owner or backend.owner, CacheEvent(place, change, unpack(blocks))
-                    )
-                    if len(line) > 2**14:
-                        await asyncio.sleep(0)  # a large disk tier must not hold up the streams
-        self.nudge()
+        And a server whose answers have another shape simply lacks what was probed for.
+        """
+        backend.is_up, self.is_probing = False, True
+        try:
+            with suppress(TimeoutError, LookupError, TypeError, ValueError, AttributeError):
+                async with asyncio.timeout(PROBE_SECONDS):
+                    await backend.driver.probe()
+        finally:
+            self.is_probing = False
 
     def _retire(self, backend: Backend, *, is_gone: bool) -> None:
         backend.is_up = False
-        if feed := self._feeds.pop(backend, None):
-            feed.cancel()
+        backend.driver.stop_watching()
         if is_gone:  # otherwise other replicas may still be using it
             self._index.forget(backend.owner)
 
@@ -130,13 +115,3 @@ class Endpoint:
         self.problem = problem
         for backend in self.backends:
             backend.is_up = False
-
-
-async def _briefly(probing: Awaitable[None]) -> None:
-    """A busy llama-server answers probes only between batches. That does not make it frozen.
-
-    And a server whose answers have another shape simply lacks what was probed for.
-    """
-    with suppress(TimeoutError, LookupError, TypeError, ValueError, AttributeError):
-        async with asyncio.timeout(PROBE_SECONDS):
-            await probing

@@ -5,7 +5,6 @@ import ssl
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,16 @@ from engine.errors import StartupError
 from gateway.backends.addresses import may_change, resolve
 from gateway.backends.backend import Backend
 from gateway.backends.client import Client
+from gateway.backends.driver import Surroundings
+from gateway.backends.drivers import Drivers
 from gateway.backends.endpoint import Endpoint
-from gateway.backends.supervisor import Supervisor
-from gateway.backends.workers import plan_workers
+from gateway.backends.llama_server.router import Router
+from gateway.backends.profile import Profile
+from gateway.backends.worker.planning import plan_workers
+from gateway.backends.worker.supervisor import Supervisor
 from gateway.config import Settings, Upstream
-from gateway.state.index import Index
+from gateway.keys import Keyring
+from gateway.state.opening import State
 from gateway.tasks import Tasks
 
 RESOLVE_SECONDS = 5.0
@@ -27,38 +31,48 @@ Watched = dict[str | None, tuple[Endpoint, asyncio.Task[None]]]
 
 
 class Fleet:
-    def __init__(self, settings: Settings, index: Index) -> None:
+    def __init__(self, settings: Settings, state: State, keyring: Keyring) -> None:
         self.endpoints: list[Endpoint] = []
         self.supervisors: dict[str, Supervisor] = {}
         self.is_started = False
         self.on_change: Callable[[], None] = lambda: None
         self._settings = settings
-        self._index = index
+        self._index = state.index
+        self._drivers = Drivers(Surroundings(state, keyring, lambda: self.backends))
+        self._upstreams: dict[Upstream, Watched] = {}
+        self._routers: dict[Endpoint, Router] = {}
         self._tasks = Tasks()
 
     @property
     def backends(self) -> list[Backend]:
         return [backend for endpoint in self.endpoints for backend in endpoint.backends]
 
-    @property
-    def has_unknown_models(self) -> bool:
-        """An upstream says what it serves only once it answers."""
-        return any(endpoint.problem and not endpoint.backends for endpoint in self.endpoints)
+    def has_unknown_models(self, team: str | None) -> bool:
+        """An upstream says what it serves only once one of its addresses answers."""
+        return any(
+            all(endpoint.problem and not endpoint.backends for endpoint, _ in watched.values())
+            for upstream, watched in self._upstreams.items()
+            if upstream.team in (None, team)
+        )
 
     def suspect(self, backend: Backend) -> None:
         """A request failed there. It gets no more until a check, made at once, finds it well."""
-        for endpoint in self.endpoints:
-            if backend in endpoint.backends:
-                backend.is_up = False
-                endpoint.nudge()
+        for endpoint in self._endpoints_of(backend):
+            backend.is_up = False
+            endpoint.nudge()
 
     async def recheck(self, backend: Backend) -> None:
-        for endpoint in self.endpoints:
-            if backend in endpoint.backends:
-                await endpoint.check()
+        for endpoint in self._endpoints_of(backend):
+            # A client that leaves must not cut a probe short.
+            await asyncio.shield(self._tasks.spawn(endpoint.check()))
 
     def is_restarting(self, backend: Backend) -> bool:
-        return backend.is_supervised and not self.supervisors[backend.name].is_failing
+        if backend.is_supervised:
+            return not self.supervisors[backend.name].is_failing
+        return any(endpoint.is_probing for endpoint in self._endpoints_of(backend))
+
+    def router_of(self, backend: Backend) -> Router:
+        return self._routers[self._endpoints_of(backend)[0]]
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -74,9 +88,12 @@ class Fleet:
                     *(one.stop(is_ready=self.is_started) for one in self.supervisors.values()),
                 )
 
+    def _endpoints_of(self, backend: Backend) -> list[Endpoint]:
+        return [endpoint for endpoint in self.endpoints if endpoint.client is backend.client]
+
     async def _start(self, sockets: Path) -> None:
         for upstream in dict.fromkeys(self._settings.upstream):
-            watched: Watched = {}
+            watched = self._upstreams[upstream] = {}
             await self._follow_addresses(upstream, watched)
             if may_change(upstream.url):
                 self._tasks.spawn(self._keep_following(upstream, watched))
@@ -98,9 +115,14 @@ class Fleet:
     def _watch(
         self, name: str, client: Client, **traits: Any
     ) -> tuple[Endpoint, asyncio.Task[None]]:
-        make_backend = partial(Backend, name, client, **traits)
+        def make_backend(profile: Profile) -> Backend:
+            backend = Backend(name, client, profile, **traits)
+            backend.driver = self._drivers.make(backend)
+            return backend
+
         endpoint = Endpoint(name, client, make_backend, self._index, lambda: self.on_change())
         self.endpoints.append(endpoint)
+        self._routers[endpoint] = Router(endpoint)
         return endpoint, self._tasks.spawn(endpoint.watch())
 
     def _retire(self, endpoint: Endpoint, watching: asyncio.Task[None]) -> None:
@@ -112,6 +134,7 @@ class Fleet:
                 await endpoint.client.close()
 
         self.endpoints.remove(endpoint)
+        del self._routers[endpoint]
         watching.cancel()
         self._tasks.spawn(close_when_idle())
 

@@ -95,7 +95,8 @@ class Placement:
     ) -> AbstractAsyncContextManager[ClientResponse]:
         path, data = self.ticket.call.path, orjson.dumps(self.body)
         headers = {SCOPE_HEADER: self.ticket.user.scope} | (headers or {})
-        return self.backend.client.open("POST", path, data, headers=headers)
+        query = self.backend.profile.routing
+        return self.backend.client.open("POST", path, data, headers=headers, query=query)
 
     def prepared(self) -> None:
         if self.is_preparing:

@@ -1,5 +1,6 @@
 """Asks a server what it is. None of these requests wakes it, loads a model or touches a slot."""
 
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 from typing import Any, Literal
@@ -9,11 +10,12 @@ from xxhash import xxh3_128_hexdigest
 
 from engine.errors import Json, RequestError
 from engine.models.names import model_stem
-from gateway.backends.client import BackendError, Client
+from gateway.backends.client import BackendError, Client, ForbiddenError, NotJsonError, StaleError
 
 ASSUMED_SLOTS = 4
+RANDOM_MARKER = re.compile(r"<__media_[0-9A-Za-z]{32}__>")
 
-Kind = Literal["worker", "llama-server", "other"]
+Kind = Literal["worker", "llama-server", "unloaded", "other"]
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,16 @@ class Profile:
     remote_model: str
     """The name that this server wants in a request."""
     identity: str
-    """Equal only where tokens and saved KV mean the same."""
+    """Equal where tokens mean the same. Only on a worker does that go for saved KV too."""
     boot: str = ""
+    """Differs for each process. Empty if the server gives no way to tell."""
     context: int = 0
     slots: int = ASSUMED_SLOTS
     capabilities: frozenset[str] = frozenset({"completion", "embedding"})
     is_routed: bool = False
+    most_loaded: int = 0
+    """How many models its router keeps loaded. Zero for any number."""
+    vendor: str = ""
     parameters: int = 0
     """Tells two models of one name apart, and is the same for each quantization."""
     props: Json = field(default_factory=dict, compare=False)
@@ -40,27 +46,43 @@ class Profile:
         """What only our own workers say of themselves."""
         return dict(self.props.get("warmslot", {}))
 
+    @property
+    def routing(self) -> dict[str, str]:
+        """The query for a router, which would otherwise load the model for any request at all."""
+        return {"model": self.remote_model, "autoload": "false"} if self.is_routed else {}
+
 
 async def profiles(client: Client) -> list[Profile]:
-    props = await _optional(client, "/props")
     try:
-        if isinstance(props, dict) and "warmslot" in props:
+        props = await _props(client)
+        if "warmslot" in props:
             return [_worker(props)]
         listed = (await client.get("/v1/models"))["data"] or []
-        if not isinstance(props, dict):
-            return [_other(entry["id"]) for entry in listed]
         if props.get("role") == "router":
-            return [await _routed(client, entry) for entry in listed]
-        return [_llama_server(props, listed[0])]
+            return [await _routed(client, entry, props) for entry in listed]
+        if "total_slots" in props:
+            return [_llama_server(props, listed[0])]
+        if any(entry.get("owned_by") == "llamacpp" for entry in listed):
+            await client.get("/props")  # to say why, since it lists its models even without a key
+            raise BackendError("it is still starting")
+        return [*map(_other, listed)]
     except (RequestError, LookupError, TypeError, AttributeError, ValueError) as error:
         raise BackendError("it does not describe its models as llama-server would") from error
 
 
-async def _optional(client: Client, path: str, **query: str) -> Any:
+async def boot_of(client: Client, profile: Profile) -> str | None:
+    """None if the model is not loaded."""
+    props = await _props(client, **profile.routing)
+    return _boot(props) if props else None
+
+
+async def _props(client: Client, **query: str) -> Json:
+    """Other servers answer a route that they lack in every way: 404, 403, 200 or a web page."""
     try:
-        return await client.get(path, **query)
-    except RequestError:
-        return None
+        props = await client.get("/props", **query)
+    except (RequestError, ForbiddenError, NotJsonError, StaleError):
+        return {}
+    return props if isinstance(props, dict) else {}
 
 
 def _worker(props: Json) -> Profile:
@@ -69,7 +91,7 @@ def _worker(props: Json) -> Profile:
         "worker",
         name,
         name,
-        ours.get("identity") or _digest(name),
+        ours.get("identity") or digest(name),
         ours["boot"],
         props["default_generation_settings"]["n_ctx"],
         props["total_slots"],
@@ -79,10 +101,12 @@ def _worker(props: Json) -> Profile:
     )
 
 
-async def _routed(client: Client, entry: Json) -> Profile:
+async def _routed(client: Client, entry: Json, router: Json) -> Profile:
+    unloaded = replace(_other(entry, "unloaded"), is_routed=True)
     is_loaded = entry.get("status", {}).get("value") in ("loaded", "sleeping")
-    props = is_loaded and await _optional(client, "/props", model=entry["id"], autoload="false")
-    return replace(_llama_server(props, entry) if props else _other(entry["id"]), is_routed=True)
+    props = await _props(client, **unloaded.routing) if is_loaded else {}
+    profile = _llama_server(props, entry) if props else unloaded
+    return replace(profile, is_routed=True, most_loaded=router.get("max_instances", 0))
 
 
 def _llama_server(props: Json, entry: Json) -> Profile:
@@ -99,8 +123,8 @@ def _llama_server(props: Json, entry: Json) -> Profile:
         # Without --alias, the name is the file's path, which differs from machine to machine.
         model_stem(PureWindowsPath(name)) if name.lower().endswith(".gguf") else name,
         name,
-        _digest(meta, *map(props.get, ("model_path", "chat_template", "build_info"))),
-        _digest(props.get("media_marker"))[:8],  # random for each process
+        digest(meta, *map(props.get, ("model_path", "chat_template", "build_info"))),
+        _boot(props),
         int(props["default_generation_settings"]["n_ctx"]),
         int(props["total_slots"]),
         frozenset(name for name, has in able.items() if has),
@@ -109,9 +133,16 @@ def _llama_server(props: Json, entry: Json) -> Profile:
     )
 
 
-def _other(name: str) -> Profile:
-    return Profile("other", name.removesuffix(":latest"), name, _digest(name))
+def _other(entry: Json, kind: Kind = "other") -> Profile:
+    name, vendor = entry["id"], str(entry.get("owned_by"))
+    return Profile(kind, name.removesuffix(":latest"), name, digest(name), vendor=vendor)
 
 
-def _digest(*values: Any) -> str:
+def _boot(props: Json) -> str:
+    """llama-server draws this marker at random as it starts, unless a variable sets it."""
+    marker = str(props.get("media_marker"))
+    return digest(marker)[:8] if RANDOM_MARKER.fullmatch(marker) else ""
+
+
+def digest(*values: Any) -> str:
     return xxh3_128_hexdigest(orjson.dumps(values))

@@ -1,20 +1,25 @@
 """The short commands: `keys add`, `cache stats`, `cache clear` and `warm`."""
 
 import argparse
+import asyncio
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from engine.cache.catalog import Catalog
 from engine.cache.disk import DiskTier
 from engine.errors import RequestError, StartupError
-from gateway import keys, warming
+from gateway import config, keys, warming
 from gateway.backends.client import BackendError, Client
+from gateway.backends.llama_server import advice
+from gateway.cli.doctor import visiting
 from gateway.cli.flags import Commands, command, settings_of
 from gateway.cli.summary import size
-from gateway.config import Upstream
+from gateway.config import Settings, Upstream
 
 DEFAULT_CONFIG = Path("warmslot.toml")
+ADVICE_SECONDS = 8
 KEY_FIELDS = ("name", "team", "admin", "weight", "max_concurrent", "tokens_per_minute")
 
 
@@ -54,7 +59,23 @@ async def add_key(arguments: argparse.Namespace) -> None:
         )
     except OSError as error:
         raise StartupError(f"Cannot write {file}: {error.strerror}") from None
-    print(f"Added to {file}. The key cannot be shown again.", file=sys.stderr)
+    print(f"Added to {file}. The key cannot be shown again.", file=sys.stderr, flush=True)
+    for line in await _cost_of_keys(config.load(file, {})):
+        print(line, file=sys.stderr)
+
+
+async def _cost_of_keys(settings: Settings) -> list[str]:
+    """The upstreams on which keys lose the cache."""
+    if settings.upstream:
+        with suppress(StartupError, TimeoutError):
+            async with asyncio.timeout(ADVICE_SECONDS), visiting(settings) as fleet:
+                lines = [f"{b.name}: {said}" for b in fleet.backends if (said := b.driver.advice())]
+                if lines or not any(endpoint.problem for endpoint in fleet.endpoints):
+                    return lines
+    elif settings.model:
+        return []
+    fix = f"{advice.slots_flag('N')} and {advice.FILES_FLAG}"
+    return [f"{advice.CANNOT_BE_STEERED} Start any that is an upstream with {fix}."]
 
 
 async def cache_stats(arguments: argparse.Namespace) -> None:

@@ -16,8 +16,8 @@ from aiohttp import web
 
 from engine.errors import StartupError
 from gateway.app import Gateway
-from gateway.backends.supervisor import Supervisor
-from gateway.backends.workers import plan_workers
+from gateway.backends.worker.planning import plan_workers
+from gateway.backends.worker.supervisor import Supervisor
 from gateway.cli.flags import Commands, command, settings_of
 from gateway.cli.summary import summary
 from gateway.config import Settings

@@ -2,7 +2,6 @@
 
 from gateway.app import Gateway
 from gateway.backends.backend import Backend
-from gateway.routing.keepers.files import FileKeeper
 
 
 def size(count: float) -> str:
@@ -15,7 +14,7 @@ def summary(gateway: Gateway, port: int) -> str:
         if endpoint.problem:
             lines.append(f"{endpoint.name}: down ({endpoint.problem}); it joins when it answers")
         for backend in endpoint.backends:
-            lines += _describe(gateway, backend)
+            lines += _describe(backend)
     if workers := [supervisor.settings for supervisor in gateway.fleet.supervisors.values()]:
         ram, disk = sum(worker.cache_ram for worker in workers), workers[0].cache_disk
         lines.append(f"Cache: {size(ram)} in RAM, {size(disk)} on disk in {workers[0].cache_dir}")
@@ -26,15 +25,12 @@ def summary(gateway: Gateway, port: int) -> str:
     return "\n".join(lines)
 
 
-def _describe(gateway: Gateway, backend: Backend) -> list[str]:
+def _describe(backend: Backend) -> list[str]:
     profile, ours = backend.profile, backend.profile.engine
     heading = f"{backend.name}: {profile.model}"
-    if profile.kind == "other":
-        return [f"{heading}, routed by its messages"]
-    if profile.kind == "llama-server":
-        uses_files = isinstance(gateway.dispatcher.keepers.of(backend), FileKeeper)
-        advice = "with slot files" if uses_files else "see `warmslot doctor` for faster flags"
-        return [f"{heading}, {profile.slots} slots of {profile.context:,} tokens; {advice}"]
+    if not ours:
+        advice = backend.driver.advice()
+        return [f"{heading}, {backend.driver.summary()}", *([f"  {advice}"] if advice else [])]
     if "kv_tokens" not in ours:
         return [
             f"{heading} on {ours['device']}, embedding texts of up to {profile.context:,} tokens"

@@ -41,9 +41,17 @@ def explain(placement: Placement, history: History) -> Miss:
     known, earlier, change = history.add_chat(outline, ticket.model, usage)
     if change and (lost := tokens_through(change.last_part) - usage.cached) > NEGLIGIBLE_TOKENS:
         return Miss(DIVERGED, lost, _name(outline, known), change.reason)
-    if not earlier or (known == 1 and not ticket.call.body.get("tools")):
-        return _loss(placement, seen=0)
-    miss = _loss(placement, earlier.prompt_tokens or tokens_through(known - 1))
+    if known == 1 and not ticket.call.body.get("tools"):
+        earlier = None
+    seen = earlier.prompt_tokens or tokens_through(known - 1) if earlier else 0
+    previous = max(outline.requests[:-1], default=-1)
+    if previous >= known:  # turns that this gateway never saw, as after a restart
+        miss = _loss(placement, max(seen, placement.best_anywhere))
+        is_redone = tokens_through(previous) - usage.cached > _slack(tokens_through(previous))
+        return Miss(FIRST_SEEN) if miss.cause == NEW_TEXT and is_redone else miss
+    miss = _loss(placement, seen)
+    if not earlier:
+        return miss
     # The template may drop a reply's thinking even though the client sent it back.
     is_answered = earlier.had_thinking and outline.roles[known : known + 1] == ["assistant"]
     is_redone = usage.cached <= earlier.prompt_tokens + REPLY_OPENING_TOKENS
@@ -56,7 +64,7 @@ def explain(placement: Placement, history: History) -> Miss:
 def _loss(placement: Placement, seen: int) -> Miss:
     """For a prompt whose first `seen` tokens, by estimate, were computed before."""
     usage = placement.usage
-    slack = NEGLIGIBLE_TOKENS + seen // 10
+    slack = _slack(seen)
     lost = min(seen, usage.prompt) - usage.cached
     if usage.known - usage.cached > NEGLIGIBLE_TOKENS:
         return Miss(NO_CHECKPOINT, usage.known - usage.cached)
@@ -66,6 +74,10 @@ def _loss(placement: Placement, seen: int) -> Miss:
         return Miss(CACHE_OFF, lost)
     is_elsewhere = placement.best_anywhere > max(usage.cached, placement.predicted) + slack
     return Miss(PLACED_ELSEWHERE if is_elsewhere else EVICTED, lost)
+
+
+def _slack(estimate: int) -> int:
+    return NEGLIGIBLE_TOKENS + estimate // 10
 
 
 def _name(outline: Outline, part: int) -> str:

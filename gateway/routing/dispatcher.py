@@ -10,13 +10,12 @@ from itertools import islice
 from engine.errors import RequestError
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
+from gateway.backends.driver import PlaceAgainError
 from gateway.backends.fleet import Fleet
 from gateway.backends.placement import Placement, Ticket
 from gateway.models import Models
 from gateway.routing.fair_queue import FairQueue
 from gateway.routing.fingerprints import Fingerprints
-from gateway.routing.keepers.base import Keeper, SlotTakenError
-from gateway.routing.keepers.choice import Keepers
 from gateway.routing.quotas import Quotas
 from gateway.routing.siting import Siting, Waiters, speed_of
 from gateway.state.index import Index
@@ -33,8 +32,7 @@ class Dispatcher:
         self, fleet: Fleet, models: Models, index: Index, ledger: Ledger, max_queue: int
     ) -> None:
         self.queue = FairQueue[Ticket](lambda ticket: ticket.model)
-        self.keepers = Keepers(fleet, models, index, ledger)
-        self.siting = Siting(index, self.keepers)
+        self.siting = Siting(index)
         self._fleet = fleet
         self._models = models
         self._index = index
@@ -42,7 +40,8 @@ class Dispatcher:
         self._max_queue = max_queue
         self._quotas = Quotas(ledger)
         self._fingerprints = Fingerprints()
-        self._open: dict[Placement, tuple[Keeper, bool]] = {}
+        self._contended: set[Placement] = set()
+        """Those that kept others waiting, and so count against their key's share."""
         self._has_waiters = asyncio.Event()
         fleet.on_change = self._dispatch
 
@@ -52,10 +51,7 @@ class Dispatcher:
         user, call = ticket.user, ticket.call
         self._check_room(ticket)
         backends = self._models.candidates(user, ticket.model, call)
-        for backend in sorted(backends, key=lambda backend: not backend.is_up):
-            if backend.profile.identity not in ticket.fingerprints:
-                fingerprint = await self._fingerprints.of(call, ticket.outline, backend, user.scope)
-                ticket.fingerprints[backend.profile.identity] = fingerprint
+        await self._fingerprint(ticket, backends)
         async with AsyncExitStack() as stack:
             await asyncio.gather(
                 stack.enter_async_context(self._quotas.running(user)),
@@ -73,9 +69,9 @@ class Dispatcher:
         try:
             self._dispatch()
             placement = await asyncio.shield(placed)
-            async with self._open[placement][0].hold(placement):
+            async with placement.backend.driver.hold(placement):
                 yield placement
-        except (RequestError, BackendError, SlotTakenError):
+        except (RequestError, BackendError, PlaceAgainError):
             if placed.done() and not placed.exception():
                 placed.result().is_refused = placed.result().is_prefilling
             raise
@@ -86,9 +82,9 @@ class Dispatcher:
                 self._close(placed.result())
 
     async def look_again(self, ticket: Ticket) -> None:
-        """Other replicas may have been at work since the request was looked up."""
-        backends = self._models.of(ticket.user).get(ticket.model, [])
-        await asyncio.gather(*self._inquiries(ticket, backends))
+        """Other replicas may have been at work since the request was looked up, and servers too."""
+        await self._fingerprint(ticket, self._backends(ticket))
+        await self._inquire(ticket)
 
     async def run(self) -> None:
         """Backlogs drain and other replicas finish without telling us, so keep looking."""
@@ -97,7 +93,7 @@ class Dispatcher:
             await asyncio.sleep(RECONSIDER_SECONDS)
             if self.queue:
                 next_up = islice(self.queue.in_order(LOOK_AHEAD), LOOK_AHEAD)
-                await asyncio.gather(*map(self.look_again, list(next_up)))
+                await asyncio.gather(*map(self._inquire, list(next_up)))
                 self._dispatch()
             else:
                 self._has_waiters.clear()
@@ -108,20 +104,31 @@ class Dispatcher:
         if waiting >= self._max_queue * (1 if self.queue.waiting(ticket.user) else 2):
             raise RequestError("Too many requests are waiting.", status=503, retry_after=1)
 
+    def _backends(self, ticket: Ticket) -> list[Backend]:
+        return self._models.of(ticket.user).get(ticket.model, [])
+
+    async def _fingerprint(self, ticket: Ticket, backends: list[Backend]) -> None:
+        for backend in sorted(backends, key=lambda backend: not backend.is_up):
+            if backend.profile.identity not in ticket.fingerprints:
+                ticket.fingerprints[backend.profile.identity] = await self._fingerprints.of(
+                    ticket.call, ticket.outline, backend, ticket.user.scope
+                )
+
+    async def _inquire(self, ticket: Ticket) -> None:
+        await asyncio.gather(*self._inquiries(ticket, self._backends(ticket)))
+
     def _inquiries(self, ticket: Ticket, backends: list[Backend]) -> list[Awaitable[None]]:
         look_ups = [self._look_up(ticket, identity, backends) for identity in ticket.fingerprints]
         return [*look_ups, self._ask_other_replicas(ticket)]
 
     async def _look_up(self, ticket: Ticket, identity: str, backends: list[Backend]) -> None:
         alike = (backend for backend in backends if backend.profile.identity == identity)
-        owners = {owner for backend in alike for owner in self.keepers.of(backend).owners()}
+        owners = {owner for backend in alike for owner in backend.driver.owners()}
         blocks = ticket.fingerprints[identity].blocks
         ticket.sightings[identity] = await self._index.look_up(blocks, owners)
 
     async def _ask_other_replicas(self, ticket: Ticket) -> None:
-        leases = [
-            name for backend in self._fleet.backends for name in self.keepers.of(backend).leases()
-        ]
+        leases = [name for backend in self._fleet.backends for name in backend.driver.leases()]
         self.siting.elsewhere = await self._ledger.elsewhere(leases)
         ticket.leased, ticket.looked_up = self.siting.elsewhere.leased, time.monotonic()
 
@@ -130,12 +137,12 @@ class Dispatcher:
         for ticket in self.queue.in_order(LOOK_AHEAD):
             try:
                 backends = self._reachable(ticket)
-            except RequestError as error:
+            except (RequestError, PlaceAgainError) as error:
                 self.queue.remove(ticket.user, ticket)
                 ticket.placed.set_exception(error)
                 continue
             leased = self.siting.elsewhere.leased
-            has_room = any(self.keepers.of(backend).has_room(leased) for backend in backends)
+            has_room = any(backend.driver.has_room(leased) for backend in backends)
             if has_room and (placement := self.siting.choose(ticket, backends, ahead)):
                 self._start(placement, backends)
         if self.queue:
@@ -146,6 +153,8 @@ class Dispatcher:
         candidates = [backend for backend in candidates if ticket.only_at in (None, backend)]
         if up := [backend for backend in candidates if backend.is_up]:
             ticket.stranded_since = None
+            if not any(backend.driver.is_loaded for backend in up):
+                raise PlaceAgainError
             return [backend for backend in up if backend.name not in ticket.failed_at] or up
         now = time.monotonic()
         ticket.stranded_since = ticket.stranded_since or now
@@ -157,19 +166,19 @@ class Dispatcher:
 
     def _start(self, placement: Placement, backends: list[Backend]) -> None:
         ticket, load = placement.ticket, placement.backend.load
-        keeper = self.keepers.of(placement.backend)
-        keeper.reserve(placement, self.siting.elsewhere.leased)
-        self._open[placement] = (keeper, self.queue.start(ticket.user, ticket))
+        placement.backend.driver.reserve(placement, self.siting.elsewhere.leased)
+        if self.queue.start(ticket.user, ticket):
+            self._contended.add(placement)
         self._charge(placement, placement.to_compute)
         speed = speed_of(placement.backend, backends)
         load.start(placement.to_compute, speed, placement.started, is_opening=ticket.is_opening)
         self.siting.flights.add(placement)
-        placement.on_progress = partial(self._on_progress, keeper)
+        placement.on_progress = partial(self._on_progress, placement.backend)
         self._report()
         ticket.placed.set_result(placement)
 
-    def _on_progress(self, keeper: Keeper) -> None:
-        keeper.on_progress()
+    def _on_progress(self, backend: Backend) -> None:
+        backend.driver.on_progress()
         self._dispatch()
 
     def _close(self, placement: Placement) -> None:
@@ -184,8 +193,8 @@ class Dispatcher:
             )
         if ticket.outline and not placement.is_refused:
             self._fingerprints.remember(ticket.call, ticket.outline, backend, ticket.user.scope)
-        keeper, _ = self._open.pop(placement)
-        keeper.unreserve(placement)
+        self._contended.discard(placement)
+        backend.driver.unreserve(placement)
         self.siting.flights.discard(placement)
         placement.on_progress = lambda: None
         placement.prefilled()
@@ -196,7 +205,7 @@ class Dispatcher:
     def _charge(self, placement: Placement, tokens: int) -> None:
         """An estimate at the start, and the difference at the end."""
         self._quotas.spend(placement.ticket.user, tokens)
-        if self._open[placement][1]:
+        if placement in self._contended:
             self.queue.charge(placement.ticket.user, tokens)
 
     def _report(self) -> None:

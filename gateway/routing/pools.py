@@ -1,22 +1,20 @@
 """Servers that restore each other's slot files are one cache, and any of them can take a turn."""
 
 from gateway.backends.placement import Placement
-from gateway.routing.keepers.choice import Keepers
 
 
 class Pools:
     """Groups the offers for one request."""
 
-    def __init__(self, offers: list[Placement], keepers: Keepers) -> None:
-        self._keepers = keepers
-        self._reads = {offer: {*keepers.of(offer.backend).owners()} for offer in offers}
+    def __init__(self, offers: list[Placement]) -> None:
+        self._reads = {offer: {*offer.backend.driver.peers()} for offer in offers}
 
     def around(self, offer: Placement) -> list[Placement]:
         """The offers in the same pool, with this one."""
         return [
             other
             for other, reads in self._reads.items()
-            if offer.backend.owner in reads and other.backend.owner in self._reads[offer]
+            if offer.backend in reads and other.backend in self._reads[offer]
         ]
 
     def lend_idle_slots(self) -> None:
@@ -25,7 +23,7 @@ class Pools:
         if lending := max(lendings, key=lambda offer: offer.matched, default=None):
             for offer in self.around(lending):
                 if offer.matched < lending.matched:
-                    offer.lender = lending.backend
+                    offer.lender, offer.matches = lending.backend, offer.matches | lending.matches
                     offer.source, offer.predicted = lending.source, lending.predicted
 
     def _can_lend(self, offer: Placement) -> bool:
@@ -36,5 +34,6 @@ class Pools:
             and offer.fingerprint.is_own(offer.matched)
             and offer.ticket.may_move
             and not offer.ticket.call.body.get("lora")
-            and self._keepers.of(offer.backend).hand_over_seconds(offer.predicted) is not None
+            and not offer.ticket.call.has_media
+            and offer.backend.driver.hand_over_seconds(offer.predicted) is not None
         )

@@ -10,7 +10,6 @@ from gateway.backends.backend import Backend
 from gateway.backends.load import ASSUMED_SPEED
 from gateway.backends.placement import Placement, Ticket
 from gateway.routing import planner
-from gateway.routing.keepers.choice import Keepers
 from gateway.routing.pools import Pools
 from gateway.state.fingerprint import NO_FINGERPRINT
 from gateway.state.index import Holder, Index, Sighting, common_blocks
@@ -34,11 +33,10 @@ class Waiters:
 
 
 class Siting:
-    def __init__(self, index: Index, keepers: Keepers) -> None:
+    def __init__(self, index: Index) -> None:
         self.flights: set[Placement] = set()
         self.elsewhere = Elsewhere()
         self._index = index
-        self._keepers = keepers
 
     def choose(self, ticket: Ticket, backends: list[Backend], ahead: Waiters) -> Placement | None:
         """None if the best thing is to wait. `ahead` has those who chose that before it."""
@@ -47,7 +45,7 @@ class Siting:
         offers = [o for o in offers if o.fingerprint.tokens < o.backend.profile.context] or offers
         most = max(offer.matched for offer in offers)
         if ticket.may_reuse and any(
-            self._keepers.of(o.backend).is_about_to_offer(o, shared, self.elsewhere.leased, most)
+            o.backend.driver.is_about_to_offer(o, shared, self.elsewhere.leased, most)
             for o in offers
         ):
             return None
@@ -68,7 +66,7 @@ class Siting:
     ) -> Placement:
         """The cache is chosen first, and then the server, if several share that cache."""
         backends, tokens = [offer.backend for offer in offers], offers[0].fingerprint.tokens
-        pools = Pools(offers, self._keepers)
+        pools = Pools(offers)
         pools.lend_idle_slots()
         options = {o: self._option(o, ahead.counts[o.backend], backends) for o in offers}
         lengths = [flight.fingerprint.tokens_in(blocks) for flight, blocks in shared.items()]
@@ -89,15 +87,15 @@ class Siting:
         }
 
     def _offer(self, ticket: Ticket, backend: Backend, shared: dict[Placement, int]) -> Placement:
-        keeper, identity = self._keepers.of(backend), backend.profile.identity
+        driver, identity = backend.driver, backend.profile.identity
         fingerprint = ticket.fingerprints.get(identity, NO_FINGERPRINT)
         sighting = ticket.sightings.get(identity) or Sighting()
-        matches = self._index.match(fingerprint.blocks, keeper.owners(), sighting)
+        matches = self._index.match(fingerprint.blocks, driver.owners(), sighting)
         if backend.profile.kind == "worker":  # which lets a request join one that is prefilling
             joined = (blocks for flight, blocks in shared.items() if flight.backend is backend)
             if blocks := max(joined, default=0):
                 matches[Holder(backend.owner, "flight")] = blocks
-        usable = keeper.usable(matches, fingerprint, self.elsewhere.leased)
+        usable = driver.usable(matches, fingerprint, self.elsewhere.leased)
         if not ticket.may_reuse:
             usable = {}
         source = max(usable, key=lambda holder: (usable[holder], _nearness(holder)), default=None)
@@ -114,14 +112,12 @@ class Siting:
         backend, load, now = offer.backend, offer.backend.load, time.monotonic()
         active, backlog = self.elsewhere.loads.get(backend.owner, (0, 0.0))
         wait = load.backlog(now) + backlog
-        if not (
-            self._keepers.of(backend).has_room(self.elsewhere.leased) and self._fits_pool(offer)
-        ):
+        if not (backend.driver.has_room(self.elsewhere.leased) and self._fits_pool(offer)):
             turn = (ahead + 1) * load.request_seconds / max(1, load.active)
             wait += max(turn, now - offer.ticket.arrived)  # a wait that has dragged on may go on
         moving = 0.0
         if lender := offer.lender:
-            moving = self._keepers.of(lender).hand_over_seconds(offer.predicted) or 0.0
+            moving = lender.driver.hand_over_seconds(offer.predicted) or 0.0
             wait = max(wait, lender.load.backlog(now))
         is_stored = offer.source is not None and not offer.source.place.startswith(IN_A_SLOT)
         return planner.Option(
@@ -146,7 +142,7 @@ class Siting:
 
     def _can_start(self, offer: Placement) -> bool:
         backend, load = offer.backend, offer.backend.load
-        if not self._keepers.of(backend).has_room(self.elsewhere.leased):
+        if not backend.driver.has_room(self.elsewhere.leased):
             return False
         if backend.profile.kind != "worker" or load.prefilling < 2:
             return True

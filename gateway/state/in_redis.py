@@ -68,7 +68,10 @@ class RedisLedger(Ledger):
     def __init__(self, link: RedisLink) -> None:
         super().__init__()
         self._link = link
+        self.presence = link.roster
         self._serials = itertools.count(1)
+        self._changed: dict[str, int] = {}
+        self._lists: set[str] = set()
         link.on_refill.append(self._refill)
 
     async def lease(self, name: str, capacity: int = 1) -> Lease | None:
@@ -88,9 +91,10 @@ class RedisLedger(Ledger):
             self._tell_held(name)
             return None
         if answer is None:
-            return own._replace(is_certain=False)
+            return own._replace(term=None)
         is_still_ours, note = answer
-        return own if is_still_ours else Lease(name, note)
+        term = self.presence.term if self.presence.is_current else None
+        return Lease(name, own.note if is_still_ours else note, term)
 
     def release(self, name: str, note: str = "") -> None:
         super().release(name, note)
@@ -104,6 +108,28 @@ class RedisLedger(Ledger):
             yield
         finally:
             self.release(name)
+
+    async def peek(self, name: str) -> str:
+        return str(await self._link.ask("read", name) or "")
+
+    async def read(self, name: str) -> str:
+        if self._is_in_redis(name):
+            value = await self._link.ask("read", name)
+            if value is not None and self._is_in_redis(name):
+                self._keep(name, value)
+                return str(value)
+        return await super().read(name)
+
+    def write(self, name: str, value: str) -> None:
+        super().write(name, value)
+        self._link.tell("write", name, value)
+        self._changed[name] = self._link.told
+
+    async def enrol(self, name: str, *words: str) -> list[str]:
+        self._lists.add(name)
+        if (listed := await self._link.ask("enrol", name, words)) is not None:
+            self._keep(name, listed)
+        return await super().enrol(name, *words)
 
     def spend(self, name: str, tokens: int, per_minute: int) -> None:
         super().spend(name, tokens, per_minute)
@@ -132,6 +158,19 @@ class RedisLedger(Ledger):
         # The notes are dropped: nobody knows who used those slots in the meantime.
         for name in self.held:
             self._tell_held(name, "")
+            self._keep(name, "")
+        for name in {*self._records, *self._changed}:
+            value = self._records.get(name, "")
+            if name in self._lists:
+                self._link.tell("enrol", name, value.split())
+            elif self._is_in_redis(name):
+                self._link.tell("refill", name, value)
+            else:
+                self.write(name, value)
+
+    def _is_in_redis(self, name: str) -> bool:
+        """Questions overtake writes, so our own last change may not have arrived."""
+        return self._changed.get(name, 0) <= self._link.written
 
     def _tell_held(self, name: str, *note: str) -> None:
         """Without a note, the one in Redis stays as it is."""

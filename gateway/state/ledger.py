@@ -1,10 +1,12 @@
-"""What replicas must agree on: leases, token allowances and the load on each backend."""
+"""What replicas must agree on: leases, records, token allowances and the load on each backend."""
 
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import NamedTuple
+
+from gateway.state.presence import Presence
 
 Loads = dict[str, tuple[int, float]]
 """For each backend, the requests in flight and the seconds of prefill ahead."""
@@ -14,8 +16,10 @@ class Lease(NamedTuple):
     name: str
     note: str
     """What the last holder left for the next."""
-    is_certain: bool = True
-    """False if other replicas could not be asked, so that the note may be out of date."""
+    term: int | None = 0
+    """The spell of contact with the other replicas that it dates from. None if there was none."""
+    is_inherited: bool = False
+    """The note was left before this gateway started, so much may have happened since."""
 
 
 class Elsewhere(NamedTuple):
@@ -26,28 +30,52 @@ class Elsewhere(NamedTuple):
 
 
 class Ledger:
-    """The ledger of a gateway that is on its own."""
+    """The ledger of a gateway that is on its own. A lease's note is the record of the same name."""
 
-    def __init__(self) -> None:
+    def __init__(self, records: MutableMapping[str, str] | None = None) -> None:
         self.held = Counter[str]()
-        self._notes: dict[str, str] = {}
+        self.presence = Presence()
+        self._records = {} if records is None else records
+        self._inherited = set(self._records)
         self._debts: dict[str, tuple[float, float]] = {}
 
     async def lease(self, name: str, capacity: int = 1) -> Lease | None:
         if self.held[name] >= capacity:
             return None
         self.held[name] += 1
-        return Lease(name, self._notes.pop(name, ""))
+        is_inherited = name in self._inherited
+        self._inherited.discard(name)
+        return Lease(name, self._records.pop(name, ""), is_inherited=is_inherited)
 
     def release(self, name: str, note: str = "") -> None:
         self.held[name] -= 1
-        if note:
-            self._notes[name] = note
+        self._keep(name, note)
+
+    def is_valid(self, lease: Lease) -> bool:
+        """Whether the other replicas are sure to have respected it, from its start until now."""
+        return lease.term == self.presence.term and self.presence.is_current
 
     @contextmanager
     def marking(self, name: str) -> Iterator[None]:
         """Other replicas see the name as leased. Nobody is asked, so it costs no round trip."""
         yield
+
+    async def peek(self, name: str) -> str:
+        """A lease's note, which may be out of date at once."""
+        return self._records.get(name, "")
+
+    async def read(self, name: str) -> str:
+        return self._records.get(name, "")
+
+    def write(self, name: str, value: str) -> None:
+        """An empty value deletes the record."""
+        self._keep(name, value)
+
+    async def enrol(self, name: str, *words: str) -> list[str]:
+        """Add what is new to a list of words. Returns the list, oldest first."""
+        listed = list(dict.fromkeys([*self._records.get(name, "").split(), *words]))
+        self._keep(name, " ".join(listed))
+        return listed
 
     def spend(self, name: str, tokens: int, per_minute: int) -> None:
         self._debts[name] = (max(0.0, self._own_debt(name, per_minute) + tokens), time.monotonic())
@@ -64,6 +92,12 @@ class Ledger:
 
     async def settle(self) -> None:
         """Wait until the other replicas can see all that has been done here."""
+
+    def _keep(self, name: str, value: str) -> None:
+        if value:
+            self._records[name] = value
+        else:
+            self._records.pop(name, None)
 
     def _own_debt(self, name: str, per_minute: int) -> float:
         debt, since = self._debts.get(name, (0.0, 0.0))

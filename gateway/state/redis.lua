@@ -1,7 +1,7 @@
 -- Runs a list of operations for one gateway replica, in one round trip. Every key expires.
 -- KEYS[1] is the prefix of all keys. Its hash tag keeps them on one node of a cluster.
 local prefix, replica = KEYS[1] .. ':', ARGV[1]
-local DAY, REPLICA_SECONDS, HASH_LENGTH = 86400, 10, 32
+local DAY, MONTH, REPLICA_SECONDS, HASH_LENGTH = 86400, 30 * 86400, 10, 32
 local call = redis.call
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
@@ -60,11 +60,37 @@ function ops.match(blocks, owners)
   return found
 end
 
+-- Records: short texts by name. A lease's note is the record of the same name.
+
+local function record_key(name) return prefix .. 'record:' .. name end
+
+function ops.read(name) return call('GET', record_key(name)) or '' end
+
+function ops.write(name, value)
+  if value == '' then return call('DEL', record_key(name)) end
+  call('SET', record_key(name), value, 'EX', MONTH)
+  return 1
+end
+
+function ops.refill(name, value)
+  return ops.read(name) == '' and ops.write(name, value)
+end
+
+function ops.enrol(name, words)
+  local listed = ops.read(name)
+  for _, word in ipairs(words) do
+    if not string.find(' ' .. listed .. ' ', ' ' .. word .. ' ', 1, true) then
+      listed = listed .. ' ' .. word
+    end
+  end
+  ops.write(name, listed)
+  return listed
+end
+
 -- Leases: a hash of each replica's count. A count lapses when its replica stops reporting.
 
 local function replica_key(name) return prefix .. 'replica:' .. name end
 local function lease_key(name) return prefix .. 'lease:' .. name end
-local function note_key(name) return prefix .. 'note:' .. name end
 
 local function held_by_others(name)
   local total, fields = 0, call('HGETALL', lease_key(name))
@@ -86,18 +112,14 @@ end
 function ops.hold(name, serial, count, note)
   if own_entry(name).serial > serial then return 0 end
   call('HSET', lease_key(name), replica, cjson.encode({ serial = serial, count = count }))
-  if note == '' then
-    call('DEL', note_key(name))
-  elseif note then
-    call('SET', note_key(name), note, 'EX', DAY)
-  end
+  if note then ops.write(name, note) end
   return call('EXPIRE', lease_key(name), DAY)
 end
 
 function ops.lease(name, serial, count, capacity)
   if held_by_others(name) + count > capacity then return false end
   local is_still_ours = own_entry(name).count > 0
-  local note = call('GET', note_key(name)) or ''
+  local note = ops.read(name)
   ops.hold(name, serial, count, '')
   return { is_still_ours, note }
 end
@@ -108,9 +130,12 @@ function ops.report(loads)
   return call('EXPIRE', prefix .. 'replicas', DAY)
 end
 
-function ops.is_known() return call('EXISTS', replica_key(replica)) == 1 end
+local was_known = true
 
-function ops.leave() return call('DEL', replica_key(replica)) end
+function ops.is_known()
+  was_known = call('EXISTS', replica_key(replica)) == 1
+  return was_known
+end
 
 function ops.elsewhere(leases)
   local leased, loads = {}, {}
@@ -126,6 +151,39 @@ function ops.elsewhere(leases)
     end
   end
   return { leased, loads }
+end
+
+-- The roster: when each replica last announced itself. One that stops cleanly is struck off.
+
+local roster = prefix .. 'roster'
+
+function ops.announce()
+  if not was_known then return {} end -- it has yet to refill what Redis has lost
+  local silences, fields = {}, call('HGETALL', roster)
+  for i = 1, #fields, 2 do
+    if now - fields[i + 1] > MONTH then
+      call('HDEL', roster, fields[i])
+    elseif fields[i] ~= replica then
+      silences[#silences + 1] = { fields[i], now - fields[i + 1] }
+    end
+  end
+  call('HSET', roster, replica, string.format('%.3f', now))
+  call('EXPIRE', roster, MONTH)
+  return silences
+end
+
+-- A Redis that has lost its data must learn of the replicas that have yet to find it again.
+function ops.recall(silences)
+  if call('HEXISTS', roster, replica) == 1 then return 0 end
+  for name, seconds in pairs(silences) do
+    call('HSETNX', roster, name, string.format('%.3f', now - seconds))
+  end
+  return call('EXPIRE', roster, MONTH)
+end
+
+function ops.leave()
+  call('HDEL', roster, replica)
+  return call('DEL', replica_key(replica))
 end
 
 -- Allowances: the time at which a key's debt will have been forgiven.

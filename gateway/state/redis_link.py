@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import secrets
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.resources import files
@@ -13,6 +14,7 @@ import orjson
 from redis.exceptions import NoScriptError, RedisClusterException, RedisError
 
 from engine.errors import StartupError
+from gateway.state.presence import Roster
 from gateway.state.redis_urls import connect, without_secrets
 from gateway.tasks import Tasks
 
@@ -39,6 +41,7 @@ class RedisLink:
         self.written = 0
         """How many of the `told` operations Redis has."""
         self.loads = "{}"
+        self.roster = Roster()
         self.on_refill: list[Callable[[], None]] = []
         self.on_renewal: Callable[[], None] = lambda: None
         self._address = without_secrets(url)
@@ -46,25 +49,31 @@ class RedisLink:
         self._replica = secrets.token_hex(8)
         self._questions: list[tuple[Operation, asyncio.Future[Any]]] = []
         self._unwritten: list[Operation] = []
+        self._refilled_at = 0
         self._has_work = asyncio.Event()
         self._has_written = asyncio.Event()
         self._tasks = Tasks()
 
     async def start(self) -> None:
         try:
-            await self._run([("report", self.loads)], WRITE_SECONDS)
+            asked_at = time.monotonic()
+            _, silences = await self._run([("report", self.loads), ("announce",)], WRITE_SECONDS)
         except FAILURES as error:
             await self._redis.aclose()
             reason = str(error) or "it does not answer"
             raise StartupError(f"Cannot use Redis at {self._address}: {reason}") from None
         self.is_up = True
+        self.roster.hear(dict(silences), asked_at)
         self._tasks.spawn(self._write_forever())
         self._tasks.spawn(self._renew_forever())
 
     async def close(self) -> None:
-        self.tell("leave")
         await self.settle()
         await self._tasks.cancel()
+        # One that has not caught up stays on the roster, since nobody knows what it has done.
+        if self.is_up and self.written >= self._refilled_at:
+            with suppress(*FAILURES):
+                await self._run([("leave",)], WRITE_SECONDS)
         with suppress(*FAILURES):
             await self._redis.aclose()
 
@@ -133,14 +142,22 @@ class RedisLink:
         reached, was_up = self.told - len(self._unwritten), self.is_up
         # A Redis that is merely slow stays out until it can answer questions in time again.
         seconds = WRITE_SECONDS if was_up else ANSWER_SECONDS / 2
-        is_known, *_ = await self._run([("is_known",), ("report", self.loads), *batch], seconds)
+        # The others take an announcement to mean that they have heard all that we did meanwhile.
+        announces, asked_at = was_up and reached >= self._refilled_at, time.monotonic()
+        operations = [("is_known",), ("report", self.loads), *batch]
+        is_known, *results = await self._run(operations + [("announce",)] * announces, seconds)
         if was_up and is_known:
             self.written = reached
+            if announces and self.is_up:
+                self.roster.hear(dict(results[-1]), asked_at)
             return
         log.info("Redis at %s is back, and the map is being refilled", self._address)
         self.is_up = True
+        self.roster.lose()
+        self.tell("recall", self.roster.silences())
         for refill in self.on_refill:
             refill()
+        self._refilled_at = self.told
 
     def _go_down(self, error: Exception) -> None:
         if self.is_up:
@@ -148,6 +165,7 @@ class RedisLink:
             log.warning(
                 "Redis at %s failed (%s); routing from local knowledge", self._address, reason
             )
+            self.roster.lose()
         self.is_up = False
         self._unwritten.clear()
 

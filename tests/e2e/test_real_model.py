@@ -6,7 +6,7 @@ import openai
 import platformdirs
 import pytest
 
-from gateway.backends.supervisor import fetch_model
+from gateway.backends.worker.supervisor import fetch_model
 from tests.support.servers import chat, gateway, post, system, talking, user
 
 PROSE = "The harbour master logs every ship, its cargo and its crew before the tide turns. "

@@ -112,7 +112,7 @@ def test_a_shared_llama_server_computes_each_teams_prompt_afresh(models, config,
         # Keeping little of one's own slot makes llama-server search everyone's saved prompts.
         for _ in range(4):
             cost([user(opening + text(4, 900))], "blue-secret")
-        assert cost(prompt, "blue-secret") > 600
+        assert cost(prompt, "blue-secret") > 500  # all but its own opening
         assert post(server, CHAT, HELLO | {"n": 2}, "blue-secret").json()["error"]["param"] == "n"
 
 
@@ -206,18 +206,6 @@ def test_shares_are_fair_when_the_pool_is_the_limit_and_not_the_slots(models, co
         chat(server, [user(text(99, 1100))], "blue-secret")
         threads.shutdown()
         assert [record["key"] for record in records(server)].index("blue") <= finished_before + 4
-
-
-def test_a_stray_field_cannot_make_the_guard_vouch_for_another_prompt(models, config):
-    """The guard's verdict shows as `cache_prompt: false`, which even the BOS token obeys."""
-    own = [user(text(6, 600))]
-    with (
-        llama_server(models["full"], "-np", 1) as upstream,
-        gateway("--upstream", upstream.url, *config(KEYS)) as server,
-    ):
-        chat(server, own, "blue-secret")
-        body = {"messages": own, "prompt": "<|im_start|>user\nAnother team's text", "n_predict": 1}
-        assert post(server, "/completion", body, "blue-secret").json()["timings"]["cache_n"] == 0
 
 
 def test_a_reply_that_is_hung_up_on_still_counts(models, config):

@@ -88,9 +88,9 @@ def test_probing_destroys_no_cache(models, tmp_path, flags):
 
 def test_the_doctor_tells_shared_folders_from_separate_ones(models, pair, tmp_path):
     (other := tmp_path / "other").mkdir()
-    with llama_server(models["full"], "-np", 2, "--slot-save-path", other) as loner:
+    with llama_server(models["full"], "-np", 4, "--slot-save-path", other) as loner:
         assert "are shared" in run("doctor", *through(*pair)).stdout
-        assert "are not shared" in run("doctor", *through(pair[0], loner)).stdout
+        assert "same --slot-save-path" in run("doctor", *through(pair[0], loner)).stdout
     dead = run("doctor", *through(loner))
     assert dead.returncode == 1 and "is down" in dead.stderr
 
@@ -242,6 +242,21 @@ def test_no_other_model_stands_in_for_a_configured_one_that_has_yet_to_answer(mo
             late.start()
             eventually(lambda: status("large") == 200)
             assert chat(server, [user("Hi")], model="other").backend.endswith(str(late.port))
+
+
+@pytest.mark.parametrize("settings", ["", 'default_model = "full"'])
+def test_a_name_that_nobody_has_listed_waits_for_every_upstream(models, config, settings):
+    with llama_server(models["full"]) as early, llama_server(models["window"]) as late:
+        late.stop()
+        with gateway(*through(early, late), *config(settings)) as server:
+
+            def ask(name):
+                return post(server, "/completion", {"model": name, "prompt": "Hi", "n_predict": 1})
+
+            assert [ask(name).status_code for name in ("full", None, "window")] == [200, 200, 503]
+            late.start()
+            eventually(lambda: ask("window").status_code == 200)
+            assert ask("window").headers["X-Warmslot-Backend"].endswith(str(late.port))
 
 
 TWO_SCOPES = 'keys = [{name = "a", key = "a"}, {name = "b", key = "b"}]'

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 from aiohttp import web
@@ -36,3 +36,37 @@ def fake_server(routes):
             yield SimpleNamespace(port=port, url=f"http://127.0.0.1:{port}")
         finally:
             run(runner.cleanup())
+
+
+@contextmanager
+def cable(port):
+    """Leads to a port, until `plug(False)` cuts it."""
+    writers, state = set(), SimpleNamespace(is_plugged=True)
+
+    async def carry(reader, writer):
+        writers.add(writer)
+        with suppress(OSError):
+            while state.is_plugged and (data := await reader.read(2**16)):
+                writer.write(data)
+        writer.close()
+        writers.discard(writer)
+
+    async def connect(reader, writer):
+        try:
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+        except OSError:
+            return writer.close()
+        return await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
+
+    async def plug(is_plugged):
+        state.is_plugged = is_plugged
+        for writer in () if is_plugged else writers:
+            writer.close()
+
+    with background_loop() as run:
+        listener = run(asyncio.start_server(connect, "127.0.0.1", 0))
+        url = f"redis://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        yield SimpleNamespace(url=url, plug=lambda is_plugged: run(plug(is_plugged)))
+        run(plug(False))
+        run(asyncio.sleep(0.05))
+        listener.close()

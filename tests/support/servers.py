@@ -113,10 +113,12 @@ def records(server):
     return [json.loads(line) for line in server.output.splitlines() if line.startswith('{"id"')]
 
 
-def replay(workload, *through, scale=0.2, seed=1):
+def replay(workload, *through, scale=0.2, seed=1, keys=()):
     """The tiny models take a token a letter, so a fifth of the text has the usual token count."""
     urls = [server.url for server in through]
-    return asyncio.run(replaying.replay(replaying.WORKLOADS[workload], urls, seed, scale))
+    return asyncio.run(
+        replaying.replay(replaying.WORKLOADS[workload], urls, seed, scale, keys=keys)
+    )
 
 
 def run(*arguments, **options):

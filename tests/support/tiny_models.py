@@ -88,10 +88,14 @@ def write(kind: str, path: Path, seed: int = 0, metadata: dict[str, int] | None 
         if name == "output":  # only letters win, so replies are valid text and never end early
             weights[: -len(LETTERS)] = 0
         out.add_tensor(f"{name}.weight", weights.astype(np.float32))
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    _finish(out)
+
+
+def write_control_vector(path: Path) -> None:
+    out, chance = gguf.GGUFWriter(path, "controlvector"), np.random.default_rng(0)
+    for layer in range(1, LAYERS):
+        out.add_tensor(f"direction.{layer}", chance.normal(0, 0.3, WIDTH).astype(np.float32))
+    _finish(out)
 
 
 def write_adapter(path: Path, rank: int = 8) -> None:
@@ -103,6 +107,10 @@ def write_adapter(path: Path, rank: int = 8) -> None:
         for half, shape in {"a": (rank, WIDTH), "b": (KV_HEADS * HEAD, rank)}.items():
             weights = chance.normal(0, 0.2, shape).astype(np.float32)
             out.add_tensor(f"blk.{layer}.attn_v.weight.lora_{half}", weights)
+    _finish(out)
+
+
+def _finish(out: gguf.GGUFWriter) -> None:
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()

@@ -32,6 +32,7 @@ class BackendMap:
     async def _backend(self, backend: Backend) -> Json:
         profile = backend.profile
         about = {"kind": profile.kind, "model": profile.model, "team": backend.team}
+        about["advice"] = backend.driver.advice()
         if not backend.is_up:
             return about
         holds = await _worker(backend) if profile.kind == "worker" else self._upstream(backend)

@@ -5,10 +5,13 @@ from aiohttp import web
 from bench import servers
 from gateway.backends import fleet as fleets
 from gateway.config import Settings
-from gateway.state.index import Index
+from gateway.keys import Keyring
+from gateway.state.opening import State
 
 
-async def test_each_address_of_a_name_is_a_backend_for_as_long_as_it_resolves(monkeypatch):
+async def test_each_address_of_a_name_is_a_backend_for_as_long_as_it_resolves(
+    monkeypatch, tmp_path
+):
     port, addresses, hosts = servers.free_port(), {"127.0.0.1", "127.0.0.2"}, set()
 
     async def list_models(request):
@@ -25,10 +28,11 @@ async def test_each_address_of_a_name_is_a_backend_for_as_long_as_it_resolves(mo
         await web.TCPSite(runner, f"127.0.0.{last}", port).start()
     monkeypatch.setattr(fleets, "resolve", resolve)
     monkeypatch.setattr(fleets, "RESOLVE_SECONDS", 0.01)
-    fleet, changed = (
-        fleets.Fleet(Settings(upstream=[f"pods.test:{port}"]), Index()),
+    settings, changed = (
+        Settings(upstream=[f"pods.test:{port}"], cache_dir=tmp_path),
         asyncio.Event(),
     )
+    fleet = fleets.Fleet(settings, State(settings, is_visiting=True), Keyring(settings, None))
     fleet.on_change = changed.set
 
     def served():

@@ -153,7 +153,7 @@ async def test_without_redis_the_local_copy_serves_and_then_refills_it(fault):
                 redis.process.send_signal(signal.SIGSTOP if fault == "frozen" else signal.SIGKILL)
             index.change("a", CacheEvent("ram", "add", BLOCKS[3:5]))
             assert await match(index, BLOCKS, ["a"]) == expected
-            assert (await ledger.lease("slot")).is_certain == (fault == "flushed")
+            assert ledger.is_valid(await ledger.lease("slot")) == (fault == "flushed")
             redis.start() if fault == "restarted" else redis.process.send_signal(signal.SIGCONT)
 
             async with replica(redis.url) as (_, other, theirs), asyncio.timeout(20):

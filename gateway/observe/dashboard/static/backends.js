@@ -7,7 +7,7 @@ export function backends(listed) {
   return listed.length ? listed.map(tile) : empty("No backends yet", "The models are loading.");
 }
 
-function tile({ name, problem, kind, model, team, speed, context, slots, tiers }) {
+function tile({ name, problem, kind, model, team, speed, context, slots, tiers, advice }) {
   const about = [model, kind === "llama-server" && kind, team && `reserved for ${team}`];
   const busy = slots?.filter((slot) => slot.is_busy).length;
   const load = slots?.length
@@ -29,6 +29,7 @@ function tile({ name, problem, kind, model, team, speed, context, slots, tiers }
       ),
     tiers && el("div.tiers", tiers.map(gauge)),
     slots && kind !== "worker" && el("p.muted", "Estimated from what this gateway sent there."),
+    Boolean(advice) && el("p.advice", advice),
   );
 }
 

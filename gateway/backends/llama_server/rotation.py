@@ -1,31 +1,36 @@
-"""One slot's files. llama-server cannot delete a file, so a budget is kept by reusing names."""
+"""One slot's files. llama-server cannot delete a file, so a budget is kept by overwriting them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pydantic import BaseModel
+from gateway.backends.llama_server.records import Record
 
 MOST_FILES = 64
 
 
 class SlotFile(NamedTuple):
     number: int
-    place: str
-    size: int
+    kind: str
+    kv_identity: str
+    tenant: str
+    size: int = 0
     tip: str = ""
     """The hash that a conversation's chain ends with."""
 
 
-class Ring(BaseModel):
+class Rotation(Record):
     live: list[SlotFile] = []
     """Oldest first."""
     retired: list[SlotFile] = []
     """Out of the index a save ahead of being overwritten, so that nobody is still reading them."""
 
-    def next_number(self) -> int:
-        if self.retired:
-            return self.retired[0].number
-        return min(set(range(len(self.live) + 1)) - {file.number for file in self.live})
+    def next_number(self, kv_identity: str, tenant: str) -> int:
+        """Both are in a file's name, so only a file of the same two can be overwritten."""
+        for file in self.retired:
+            if (file.kv_identity, file.tenant) == (kv_identity, tenant):
+                return file.number
+        taken = {file.number for file in (*self.live, *self.retired)}
+        return min(set(range(len(taken) + 1)) - taken)
 
     def add(
         self, saved: SlotFile, budget: int, is_outgrown: Callable[[SlotFile], bool]
@@ -38,12 +43,12 @@ class Ring(BaseModel):
         self.retired = [file for file in self.retired if file.number != saved.number] + retiring
         return retiring
 
-    def take_surplus(self, budget: int) -> list[SlotFile]:
-        """Retired files that the budget has no room for. The caller must empty them."""
-        surplus = []
-        while self.retired[1:] and self._needed() + sum(f.size for f in self.retired[1:]) > budget:
-            surplus.append(self.retired.pop(1))
-        return surplus
+    def surplus(self, budget: int) -> list[SlotFile]:
+        """The oldest retired files, which must be emptied. The newest has the next save's room."""
+        kept = self.retired[:-1][-MOST_FILES:]
+        while kept and self._needed() + sum(file.size for file in kept) > budget:
+            kept = kept[1:]
+        return [file for file in self.retired[:-1] if file not in kept]
 
     def _needed(self) -> int:
         """The live files' bytes, with room for one more as large as any of them."""

@@ -9,7 +9,7 @@ from engine.errors import StartupError
 from engine.models.names import display_name, shards
 from engine.settings import WorkerSettings
 from gateway import config
-from gateway.backends.supervisor import fetch_model
+from gateway.backends.worker.supervisor import fetch_model
 from gateway.config import Settings
 
 GIB = 2**30

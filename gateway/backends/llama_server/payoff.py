@@ -6,7 +6,7 @@ GIVE_UP_BELOW = 0.4
 RETRY_SECONDS = 3600
 
 
-class Lever:
+class Payoff:
     def __init__(self, trust: float) -> None:
         """`trust`, from 0 to 1, sets how many early misses it takes to give up."""
         self._score = self._trust = trust

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.routing.keepers.spacing import Spacing
+from gateway.backends.llama_server.spacing import Spacing
 
 
 def taught(seconds_by_slots, *, prefilling=()):

@@ -18,12 +18,6 @@ MIB = 2**20
 
 
 @pytest.fixture
-def folder(tmp_path):
-    (slots := tmp_path / "slots").mkdir()
-    return slots
-
-
-@pytest.fixture
 def serving(models, folder, config):
     @contextmanager
     def serve(*flags, budget=64):

@@ -1,31 +1,32 @@
 """A turn waits for its conversation while another replica is saving it, and no longer."""
 
+from types import SimpleNamespace
+
 from engine.cache.blocks import chain, root_hash
 from engine.tokens import as_tokens
 from gateway.backends.backend import Backend
+from gateway.backends.llama_server.slots import Slots
 from gateway.backends.placement import Placement, Ticket
 from gateway.backends.profile import Profile
-from gateway.routing.keepers.files import FileKeeper
-from gateway.routing.keepers.pinned import Slots
-from gateway.routing.keepers.shelf import Outgrown, Shelf
 from gateway.state.fingerprint import Fingerprint
-from gateway.state.index import Index, Sighting
-from gateway.state.ledger import Ledger
+from gateway.state.index import Sighting
 
 BACKEND = Backend("a", None, Profile("llama-server", "model", "model", "identity", slots=1))
-KEEPER = FileKeeper(Shelf(BACKEND, Index(), list, Outgrown()), Slots(Index(), Ledger()), None)
-FREE, SAVING, RUNNING = (frozenset(KEEPER.leases()[:count]) for count in range(3))
+SLOTS = Slots(SimpleNamespace(backend=BACKEND, name="a"))
+FREE, SAVING, RUNNING = (
+    frozenset([SLOTS.lease_name(0), SLOTS.running_mark(0)][:count]) for count in range(3)
+)
 SECOND_TURN = Fingerprint(chain(root_hash("model", ""), as_tokens(range(64 * 12))), 900, (800, 900))
 SYSTEM_PROMPT, FIRST_TURN = 9, 11
 
 
 def waits(then, now, *, seen=FIRST_TURN, known=FIRST_TURN, seconds=0):
     """`then` is what was leased at the look-up."""
-    slot = KEEPER.holder(0)
+    slot = SLOTS.holder(0)
     sightings = {"identity": Sighting({slot: seen})}
     ticket = Ticket(None, "model", None, None, sightings=sightings, leased=then)
     offer = Placement(ticket, BACKEND, SECOND_TURN, {slot: known}, None, 0, started=seconds)
-    return KEEPER.is_about_to_offer(offer, {}, now, SYSTEM_PROMPT)
+    return SLOTS.is_saved_elsewhere(offer, now, SYSTEM_PROMPT)
 
 
 def test_a_turn_waits_for_a_slot_that_is_being_saved_but_not_for_one_that_runs():

@@ -1,0 +1,13 @@
+"""Gives a llama-server what our engine has. Start at `driver.py`.
+
+| Module | Job |
+| --- | --- |
+| `process` | Which process is answering, what it computes, and whether that is still so |
+| `trials` | Finds that out by trying the server |
+| `tenants` | Whose prompts the process holds, and so whether it needs the guard |
+| `slots` | Which slots are free, and their leases |
+| `leased_slot` | Gets one slot ready for a request |
+| `guard` | When a slot may be reused without reaching another tenant's tokens |
+| `slot_files`, `rotation` | Saves and restores slots, within a budget |
+| `router` | Loads the models of a server in router mode |
+"""

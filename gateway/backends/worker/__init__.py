@@ -1,0 +1,1 @@
+"""Our own engine, which looks after its own cache and reports on it."""

@@ -1,0 +1,274 @@
+"""Teams share llama-servers at full speed, and none reuses a token of another's."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from redis import Redis
+
+from gateway.state import presence, redis_link
+from tests.support.fakes import cable
+from tests.support.in_process import gateway_in_process
+from tests.support.servers import (
+    LOGPROBS,
+    chat,
+    computed,
+    eventually,
+    gateway,
+    llama_server,
+    post,
+    records,
+    replay,
+    system,
+    talking,
+    text,
+    through,
+    user,
+)
+from tests.support.teams import (
+    EXACT,
+    TEAMS,
+    TOLERANCE,
+    Chat,
+    cold,
+    keys,
+    keys_toml,
+    longest_shared,
+    rendered,
+)
+
+SECRET = [user(text("secret", 600))]
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """Replicas miss each other five times as fast."""
+    monkeypatch.setattr(redis_link, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(presence, "SILENT_SECONDS", 0.5)
+    monkeypatch.setattr(presence, "WAIT_TO_STRAY_SECONDS", 1.0)
+
+
+@pytest.fixture
+def replicas(redis, hasty):
+    """Two gateways, each with a `plug` for its cable to Redis."""
+
+    def start(stack, *upstreams):
+        for _ in range(2):
+            line = stack.enter_context(cable(redis.port))
+            settings = {"upstream": [one.url for one in upstreams], "keys": keys(*TEAMS)}
+            replica = stack.enter_context(gateway_in_process(redis=line.url, **settings))
+            replica.plug = line.plug
+            yield replica
+
+    return start
+
+
+@pytest.mark.parametrize(("kind", "servers"), [("full", 1), ("full", 2), ("hybrid", 1)])
+def test_three_teams_compute_no_more_than_each_would_alone(
+    start, models, folder, config, kind, servers
+):
+    with ExitStack() as stack, ThreadPoolExecutor(3) as threads:
+        flags = ("-np", 2, "--slot-save-path", folder)
+        upstreams = [stack.enter_context(start(models[kind], *flags)) for _ in range(servers)]
+        server = stack.enter_context(gateway(*through(*upstreams), *config(keys_toml(*TEAMS))))
+        # All three say the very same things.
+        results = list(threads.map(lambda t: replay("team", server, scale=0.1, keys=[t]), TEAMS))
+        first = {record["key"]: record for record in sorted(records(server), key=_last_placed)}
+        assert computed(*upstreams) <= 1.15 * sum(result["ideal"] for result in results)
+    assert [first[team]["cached_tokens"] for team in TEAMS] == [0, 0, 0]
+    assert all(result["computed"] >= result["ideal"] for result in results)
+
+
+def _last_placed(record):
+    return record["seconds"] - record["queue_seconds"] - record["time"]
+
+
+@pytest.mark.parametrize("flags", ["", "-np 2 --slot-save-path {}"])
+def test_keys_that_ask_nothing_cost_nothing(start, models, folder, config, tmp_path, flags):
+    (prompt := tmp_path / "prompt.txt").write_text(text("warm", 400))
+    settings = (*config(keys_toml("red")), "--warm", prompt)
+    with (
+        start(models["full"], *flags.format(folder).split()) as upstream,
+        gateway(*through(upstream), *settings) as server,
+    ):
+        assert computed(upstream) < 2 * 400
+        config(keys_toml(*TEAMS) if not flags else keys_toml("red"))
+        chats = [Chat(number, key="red") for number in range(6)]
+        for _ in range(2):
+            replies = [one.take_turn(server, 300) for one in chats]
+        assert len(chat(server, [user("Hi")], "red", n=2).body["choices"]) == 2
+    assert all(reply.computed <= one.ideal for one, reply in zip(chats, replies, strict=True))
+
+
+@pytest.mark.parametrize("flags", ["", "-np 1", "-np 1 -sps 0.9", "-np 1 --slot-save-path {}"])
+def test_a_teams_own_slot_does_not_open_the_ram_cache_to_it(start, models, folder, config, flags):
+    """A slot that is dissimilar, or mostly unwanted, makes newer builds search everyone's."""
+    with (
+        start(models["full"], *flags.format(folder).split()) as upstream,
+        gateway(*through(upstream), *config(keys_toml(*TEAMS))) as server,
+    ):
+        for number, (opening, own) in enumerate([(70, 5), (300, 5), (300, 900)]):
+            start_of_secret = text(number, opening)
+            secret = [user(start_of_secret + text("rest", 1500))]
+            chat(server, secret, "red")
+            chat(server, [user("Push it into the RAM cache")], "green")
+            chat(server, [user(start_of_secret + text("own", own))], "blue", max_tokens=1)
+            before = computed(upstream)
+            assert opening - 64 < chat(server, secret, "blue").cached < opening + 10
+            assert computed(upstream) - before > 1490
+
+
+def test_a_stray_field_cannot_make_the_guard_vouch_for_another_prompt(start, models, config):
+    own, guess = [user(text("own", 600))], {"prompt": text("secret", 600), "n_predict": 1}
+    with (
+        start(models["full"], "-np", 1) as upstream,
+        gateway(*through(upstream), *config(keys_toml(*TEAMS))) as server,
+    ):
+        post(server, "/completion", guess, "red").raise_for_status()
+        chat(server, own, "blue")
+        reply = post(server, "/completion", guess | {"messages": own}, "blue").json()
+    assert reply["timings"]["cache_n"] <= 1  # its own BOS token
+
+
+def test_a_hang_up_costs_a_team_little(start, models, folder, config):
+    with (
+        start(models["full"], *EXACT, "-np", 1, "--slot-save-path", folder) as upstream,
+        gateway(*through(upstream), *config(keys_toml(*TEAMS))) as server,
+    ):
+        chat(server, [user("Hi")], "blue")
+        with talking(server, "red", messages=SECRET):
+            pass
+        messages = [*SECRET, {"role": "assistant", "content": "Well"}, user("Go on")]
+        reply = chat(server, messages, "red", **LOGPROBS)
+        assert reply.cached > 600
+        assert reply.top_logprobs == pytest.approx(cold(upstream, messages), abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("remembers", [True, False])
+def test_a_gateway_that_restarts_still_keeps_teams_apart(
+    start, models, config, tmp_path, remembers
+):
+    with start(models["full"]) as upstream:
+        flags = (*through(upstream), *(("--cache-dir", tmp_path) if remembers else ()))
+        with gateway(*flags, *config(keys_toml("red"))) as server:
+            chat(server, SECRET, "red")
+        with gateway(*flags, *config(keys_toml("blue"))) as server:
+            assert chat(server, SECRET, "blue").cached == 0
+
+
+def test_a_server_that_restarts_is_one_teams_again(models, config):
+    with (
+        llama_server(models["full"]) as upstream,
+        gateway(*through(upstream), *config(keys_toml("red"))) as server,
+    ):
+        for key in ("red", "admin"):
+            chat(server, SECRET, key)
+        assert post(server, "/completion", {"prompt": "Hi", "n": 2}, "red").status_code == 400
+        upstream.kill()
+        upstream.start()
+        assert chat(server, SECRET, "red").cached == 0
+        assert chat(server, SECRET, "red", n=2).cached > 600
+
+
+def test_a_second_team_waits_for_requests_that_named_no_slot(models, config):
+    with (
+        llama_server(models["full"]) as upstream,
+        gateway(*through(upstream), *config(keys_toml(*TEAMS))) as server,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        with talking(server, "red", messages=SECRET):
+            waiting = thread.submit(chat, server, SECRET, "blue")
+            eventually(lambda: server.metric("warmslot_queued_requests", "admin") == 1)
+        assert waiting.result().cached == 0
+
+
+@pytest.mark.parametrize("flags", ["", "-np 1", "-np 2 --slot-save-path {}"])
+def test_a_replica_without_redis_leaves_nothing_for_another_team(
+    start, models, folder, replicas, flags
+):
+    flags = flags.format(folder)
+    with start(models["full"], *EXACT, *flags.split()) as upstream, ExitStack() as stack:
+        connected, lost = replicas(stack, upstream)
+        for number in range(4):
+            chat(connected, [user(text(number, 200))], "blue")
+        lost.plug(False)
+        secrets = [[user(text(number, 200) + text("secret", 100))] for number in range(4)]
+        for secret in secrets:
+            assert chat(lost, secret, "red", **LOGPROBS).cached == 0
+        replies = [chat(connected, secret, "blue", **LOGPROBS) for secret in secrets[::-1]]
+        assert max(reply.cached for reply in replies) < 220
+        assert replies[-1].top_logprobs == pytest.approx(cold(upstream, secrets[0]), abs=TOLERANCE)
+    if "slot-save" in flags:  # the others have their files, and all slots but one
+        assert sum(reply.cached > 100 for reply in replies) >= 3
+
+
+def test_a_replica_stops_sharing_a_server_before_the_others_stop_allowing_for_it(
+    models, replicas, monkeypatch
+):
+    monkeypatch.setattr(presence, "STRAY_SECONDS", 2)
+    with llama_server(models["full"]) as upstream, ExitStack() as stack:
+        _, lost = replicas(stack, upstream)
+
+        def ask():
+            return post(lost, "/completion", {"prompt": "Hi", "n_predict": 1}, "red")
+
+        lost.plug(False)
+        eventually(lambda: ask().status_code == 503)
+        assert "Redis" in ask().json()["error"]["message"]
+        lost.plug(True)
+        eventually(lambda: ask().status_code == 200)
+
+
+class Team:
+    """Says what the other teams say, and knows the most that it could fairly reuse."""
+
+    def __init__(self, name, seed):
+        self.name, self.reused = name, 0
+        self._chance = random.Random(f"{name} {seed}")
+        self._histories, self._computed = [], []
+
+    def ask(self, replicas):
+        chance = self._chance
+        if self._histories and chance.random() < 0.6:
+            history = chance.choice(self._histories)
+        else:
+            history = [system(text(chance.randrange(3), 400))] * chance.randrange(2)
+        opening = text(chance.randrange(2), chance.choice([0, 70, 300]))
+        messages = [*history, user(opening + text(chance.randrange(3), chance.choice([5, 5, 700])))]
+        reply = chat(chance.choice(replicas), messages, self.name)
+        prompt = rendered(messages)
+        assert reply.prompt == len(prompt)
+        assert reply.cached <= longest_shared(prompt, self._computed)
+        self._computed.append(prompt + reply.text)
+        self.reused += reply.cached
+        if reply.prompt < 1000:
+            self._histories.append([*messages, reply.message])
+
+
+@pytest.mark.parametrize(("seed", "flags"), [(1, "--slot-save-path {}"), (2, "")])
+def test_no_mix_of_scopes_restores_and_lost_replicas_reuses_across_scopes(
+    start, models, folder, replicas, redis, seed, flags
+):
+    chance, teams = random.Random(seed), [Team(name, seed) for name in TEAMS]
+    with ExitStack() as stack, ThreadPoolExecutor(3) as threads:
+        flags = ("-np", 2, *flags.format(folder).split())
+        upstreams = [stack.enter_context(start(models["full"], *flags)) for _ in "ab"]
+        pair = list(replicas(stack, *upstreams))
+
+        def talk(team):
+            for _ in range(4):
+                team.ask(pair)
+
+        for _ in range(3):
+            for fault in chance.sample(["first", "second", "both", "flush", "none"], 3):
+                talking_teams = [threads.submit(talk, team) for team in teams]
+                time.sleep(chance.random() / 10)
+                for replica, name in zip(pair, ("first", "second"), strict=True):
+                    replica.plug(fault not in (name, "both"))
+                if fault == "flush":
+                    Redis(port=redis.port).flushall()
+                for one in talking_teams:
+                    one.result()
+    assert all(team.reused for team in teams)
