@@ -12,7 +12,7 @@ from gateway.backends.llama_server.trials import Trials
 CANNOT_BE_STEERED = (
     "A llama-server with default flags cannot be steered. One scope gains nothing there over going "
     "direct. With several scopes, such as a key for each person, requests get 0 tokens cached "
-    "whenever people take turns, which is 2 to 3 times the work of going direct."
+    "whenever people take turns, which is about 3 times the work of going direct."
 )
 FILES_FLAG = "--slot-save-path DIR (one folder for all the servers)"
 
@@ -33,7 +33,7 @@ def summary(server: Server) -> str:
 
 def shortfall(server: Server) -> str:
     process = server.process
-    if server.uses_files or server.backend.driver.embeds:
+    if server.uses_files or server.api.embeds:
         return ""
     if server.is_steerable:
         return (

@@ -24,14 +24,15 @@ class SlotView(NamedTuple):
 class Api:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.has_slot_actions = False
+        self.has_slot_actions = self.embeds = False
         self.probe_file = file_name(backend.lasting_name, "probe")
 
-    async def find_slot_actions(self) -> None:
-        saving = await self.status("/slots/0", {"filename": "not/valid"}, action="save")
+    async def find_routes(self) -> None:
+        saving = await self._status("/slots/0", {"filename": "not/valid"}, action="save")
         self.has_slot_actions = saving == 400
+        self.embeds = await self._status("/v1/embeddings", {}) == 400
 
-    async def status(self, path: str, body: Json, **query: str) -> int:
+    async def _status(self, path: str, body: Json, **query: str) -> int:
         """For a request that is refused either way, it tells whether the route is switched on."""
         try:
             await self.backend.post(path, body, **query)

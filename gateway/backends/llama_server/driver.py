@@ -16,7 +16,7 @@ from gateway.backends.client import BackendError
 from gateway.backends.driver import Driver, PlaceAgainError, Surroundings, takes_late_system
 from gateway.backends.llama_server import advice
 from gateway.backends.llama_server.examination import Examination
-from gateway.backends.llama_server.guard import several_completions
+from gateway.backends.llama_server.guard import Guard, several_completions
 from gateway.backends.llama_server.leased_slot import LeasedSlot
 from gateway.backends.llama_server.preambles import WORTH_PRIMING_BLOCKS
 from gateway.backends.llama_server.server import Server
@@ -24,7 +24,7 @@ from gateway.backends.llama_server.slot_files import PREAMBLE, Outgrown, SlotFil
 from gateway.backends.llama_server.slots import Slots
 from gateway.backends.llama_server.spacing import Spacing
 from gateway.backends.placement import Placement
-from gateway.calls import Call
+from gateway.calls import AUDIO, Call
 from gateway.keys import User
 from gateway.state.fingerprint import Fingerprint
 from gateway.state.index import Holder, Matches
@@ -54,8 +54,8 @@ class LlamaServerDriver(Driver):
         return not self.server.watch.is_outdated
 
     async def probe(self) -> None:
-        await self.server.api.find_slot_actions()
-        self.embeds = await self.server.api.status("/v1/embeddings", {}) == 400
+        await self.server.api.find_routes()
+        self.embeds = self.server.api.embeds
         await self._examination.run()
         for slot in self.slots.numbers if self._names_slots else ():
             await self.slots.recall(slot)
@@ -63,15 +63,16 @@ class LlamaServerDriver(Driver):
         self.takes_late_system = await takes_late_system(self.backend)
 
     def refusal(self, user: User, call: Call) -> RequestError | None:
-        if not (call.reuses_cache and self.server.is_guarded):
+        if not (self.server.touches_slots(call) and self.server.is_guarded):
             return None
-        if not call.generates:  # it would go to whichever slot the server likes
+        if call.path in AUDIO:  # it would go to whichever slot the server likes
             return RequestError("Audio needs a server that is reserved for one team.", status=403)
         if self.server.tenants.has_many_scopes and (param := several_completions(call)):
             message = f"{param}: a server that teams share gives one completion for each request"
             return RequestError(message, param=param)
-        if self.ledger.presence.has_strayed_too_long:
-            message = "Redis has been out of reach for too long to keep teams' caches apart."
+        presence = self.ledger.presence
+        if presence.has_strayed_too_long or (presence.may_stray and not call.generates):
+            message = "Teams' caches cannot be kept apart until Redis is back."
             return RequestError(message, status=503, retry_after=5)
         return None
 
@@ -192,11 +193,26 @@ class LlamaServerDriver(Driver):
         return self.server.uses_files or self.server.is_guarded
 
     def _surround(self, placement: Placement) -> AbstractAsyncContextManager[None]:
-        if not placement.ticket.call.reuses_cache:
+        call = placement.ticket.call
+        if not self.server.touches_slots(call):
             return super().hold(placement)
-        if placement.slot is None:
-            return self._in_any_slot(placement)
-        return self._in_named_slot(placement, placement.slot)
+        if placement.slot is not None:
+            return self._in_named_slot(placement, placement.slot)
+        if self.server.is_guarded and not call.reuses_cache:
+            return self._in_all_slots(placement)
+        return self._in_any_slot(placement)
+
+    @asynccontextmanager
+    async def _in_all_slots(self, placement: Placement) -> AsyncIterator[None]:
+        """An embedding cannot name a slot, so none may hold another tenant's tokens."""
+        await self.server.watch.confirm_boot()
+        await self.server.tenants.enrol(placement.ticket)
+        async with self.slots.lease_all() as leases:
+            if not self.ledger.presence.is_current:
+                raise PlaceAgainError
+            for lease in leases:
+                await Guard(self.server, lease, placement).take_over()
+            yield
 
     @asynccontextmanager
     async def _in_any_slot(self, placement: Placement) -> AsyncIterator[None]:

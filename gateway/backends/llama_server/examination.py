@@ -11,7 +11,7 @@ from gateway.backends.llama_server.api import SlotView
 from gateway.backends.llama_server.process import Process
 from gateway.backends.llama_server.server import Server
 from gateway.backends.llama_server.slots import SlotLease, Slots
-from gateway.backends.llama_server.trials import Trials
+from gateway.backends.llama_server.trials import Trials, keeps_embedded_texts
 
 WAIT_FOR_QUIET_SECONDS = 3.0
 LOOK_AGAIN_SECONDS = 0.05
@@ -35,7 +35,9 @@ class Examination:
     def _is_unfinished(self) -> bool:
         """Whether something that matters now could not be tried, since the server was busy."""
         server, process = self._server, self._watch.process
-        is_untried = process.ram_search is None and server.tenants.is_mixed
+        is_untried = self._lacks_embedding_trial or (
+            process.ram_search is None and server.tenants.is_mixed
+        )
         if server.may_use_files:
             is_untried |= process.keeps_slots is None or (
                 process.keeps_slots and (process.canary is None or self._lacks_ram_search)
@@ -59,6 +61,12 @@ class Examination:
     @property
     def _lacks_ram_search(self) -> bool:
         return self._watch.process.ram_search is None and self._server.tenants.may_mix
+
+    @property
+    def _lacks_embedding_trial(self) -> bool:
+        server = self._server
+        is_unknown = server.process.keeps_embedded_texts is None
+        return is_unknown and server.api.embeds and server.tenants.may_mix
 
     @asynccontextmanager
     async def _alone(self) -> AsyncIterator[None]:
@@ -111,6 +119,11 @@ class Examination:
             for number in range(self._api.backend.profile.slots):
                 with suppress(PlaceAgainError):
                     leases[number] = await stack.enter_async_context(self._slots.lease(number))
+            if self._lacks_embedding_trial:
+                is_unused = _is_unused(await self._api.slots())
+                process.keeps_embedded_texts = await keeps_embedded_texts(
+                    self._api, is_unused=is_unused
+                )
             slots = await self._api.slots()
             idle = [slot for slot in slots if slot.number in leases and not slot.is_busy]
             sizes = {s.number: await self._api.tokens_in(s) if s.has_served else 0 for s in idle}

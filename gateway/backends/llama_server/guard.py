@@ -39,12 +39,10 @@ class Guard:
         return self._lease.note is not None and self._lease.note.tenant == self.tenant
 
     def allows_reuse(self, prompt: Tokens) -> bool:
-        """Embeddings go to whichever slot the server likes, so there no note can be believed."""
         ticket = self._placement.ticket
         is_plain = ticket.may_reuse and not several_completions(ticket.call)
         is_provable = len(prompt) > 0 or not self.may_need_tokens
-        is_undisturbed = not (self.is_among_strays or self._server.backend.driver.embeds)
-        return is_plain and is_provable and is_undisturbed
+        return is_plain and is_provable and not self.is_among_strays
 
     def check_lease(self) -> None:
         """Before each step that relies on what the slot holds."""
@@ -84,6 +82,14 @@ class Guard:
             self.check_lease()
         await self._wipe(prompt)
         self._placement.fields["cache_prompt"] = False
+
+    async def take_over(self) -> None:
+        """For a request that cannot name a slot, and so may land in this one."""
+        if not self.is_ours:
+            with suppress(RequestError):  # a model that cannot go on from a text has no KV
+                await self._wipe(NO_TOKENS)
+        self._lease.note = self.contents(is_counted=False)
+        self._server.index.hold(self._lease.holder, [])
 
     async def choose_adapters(self) -> None:
         """A restored slot counts as computed with the adapters of its last request."""

@@ -27,6 +27,7 @@ class Process(Record):
     """By default, llama-server clears every idle slot whenever a request starts in another."""
     ram_search: RamSearch | None = None
     keeps_adapters_apart: bool | None = None
+    keeps_embedded_texts: bool | None = None
 
     @property
     def kv_identity(self) -> str:

@@ -6,6 +6,7 @@ from gateway.backends.llama_server.api import Api
 from gateway.backends.llama_server.payoff import Payoff
 from gateway.backends.llama_server.process import Process, ProcessWatch
 from gateway.backends.llama_server.tenants import Tenants
+from gateway.calls import Call
 
 
 class Server:
@@ -44,6 +45,10 @@ class Server:
         """A build that keeps adapters apart by itself does not do so in its slot files."""
         is_careless = self.is_steerable or not self.process.keeps_adapters_apart
         return self.tenants.has_many_scopes or (self.tenants.has_many_adapters and is_careless)
+
+    def touches_slots(self, call: Call) -> bool:
+        may_keep_texts = self.api.embeds and self.process.keeps_embedded_texts is not False
+        return call.reuses_cache or may_keep_texts
 
     async def recorded_process(self) -> Process | None:
         return Process.parse(await self.ledger.read(f"{self.name}|process"))

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.llama_server.contents import Contents
@@ -13,6 +13,7 @@ from gateway.backends.placement import Placement
 from gateway.state.index import Holder, Sighting
 from gateway.state.ledger import Lease
 
+RETRY_SECONDS = 0.02
 NEXT_LOOK_SECONDS = 1.0  # a request far back in the queue gets none, and must not wait for one
 
 
@@ -61,6 +62,7 @@ class Slots:
         self.numbers = range(server.backend.profile.slots)
         self.reserved: dict[int, Placement] = {}
         self.last_used: dict[int, float] = {}
+        self._wanting_all = asyncio.Lock()
         self.server = server
 
     def holder(self, slot: int) -> Holder:
@@ -75,6 +77,8 @@ class Slots:
         return f"{self.lease_name(slot)}|running"
 
     def free(self, leased: Collection[str]) -> list[int]:
+        if self._wanting_all.locked():
+            return []
         held = self.server.ledger.held
         unreserved = (slot for slot in self.allowed() if slot not in self.reserved)
         names = {slot: self.lease_name(slot) for slot in unreserved}
@@ -100,6 +104,18 @@ class Slots:
             yield lease
         finally:
             lease.release()
+
+    @asynccontextmanager
+    async def lease_all(self) -> AsyncIterator[list[SlotLease]]:
+        """Waits for each in turn, so that two who do this cannot hold each other up."""
+        async with self._wanting_all, AsyncExitStack() as stack:
+            leases: list[SlotLease] = []
+            while len(leases) < len(self.numbers):
+                try:
+                    leases.append(await stack.enter_async_context(self.lease(len(leases))))
+                except PlaceAgainError:
+                    await asyncio.sleep(RETRY_SECONDS)
+            yield leases
 
     @asynccontextmanager
     async def spare(self) -> AsyncIterator[int]:

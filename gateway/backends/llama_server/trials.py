@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from engine.errors import Json
+from engine.errors import Json, RequestError
 from engine.tokens import Tokens, as_tokens
 from gateway.backends.llama_server.api import UNUSED_SEED, Api
 from gateway.backends.profile import digest
@@ -28,7 +28,7 @@ class Trials:
         await self._run(CANARY[:1], cache_prompt=False)
 
     async def is_still_occupied(self) -> bool:
-        return await self._reused(_longer(CANARY[:1], 1)) > 0
+        return await self.reused(_longer(CANARY[:1], 1)) > 0
 
     async def canary(self) -> str:
         """A digest of the log-probabilities after a fixed prompt, bit for bit.
@@ -52,30 +52,44 @@ class Trials:
         opening = len(prompt) // SIMILAR_ONE_IN
         await self._run(prompt, cache_prompt=False)
         await self._run(_longer(prompt[:opening], 1), cache_prompt=False)
-        if await self._reused(_longer(prompt, 1)) > opening:
+        if await self.reused(_longer(prompt, 1)) > opening:
             return "even if similar"
         await self.occupy()
-        return "if dissimilar" if await self._reused(_longer(prompt, 2)) else "never"
+        return "if dissimilar" if await self.reused(_longer(prompt, 2)) else "never"
 
     async def keeps_adapters_apart(self) -> bool:
         """Older builds reuse an adapter's tokens without it, from a slot and from RAM."""
         adapted = {"lora": [{"id": 0, "scale": 0.123}], "cache_prompt": False}
         first, second = np.split(_made_up(8), 2)
         await self._run(first, **adapted)
-        if await self._reused(_longer(first, 1)):
+        if await self.reused(_longer(first, 1)):
             return False
         await self._run(second, **adapted)
         await self.occupy()
-        if await self._reused(_longer(second, 1)):
+        if await self.reused(_longer(second, 1)):
             return False
         await self.occupy()
-        return await self._reused(_longer(second, 2)) > 0  # or the RAM cache was never reached
+        return await self.reused(_longer(second, 2)) > 0  # or the RAM cache was never reached
 
-    async def _reused(self, prompt: Tokens) -> int:
+    async def reused(self, prompt: Tokens) -> int:
         return int((await self._run(prompt))["timings"]["cache_n"])
 
     async def _run(self, prompt: Tokens, **fields: Any) -> Json:
         return await self._api.compute(self._slot, prompt, **self._mark, **fields)
+
+
+async def keeps_embedded_texts(api: Api, *, is_unused: bool) -> bool | None:
+    """Older builds leave such a text in a slot of their own choice, and reuse it."""
+    text, before = _made_up(8), await api.slots()
+    try:
+        await api.backend.post("/embedding", {"content": text.tolist()})
+        after = await api.slots()
+        used = [new.number for old, new in zip(before, after, strict=True) if new.task != old.task]
+        if len(used) != 1:
+            return None
+        return await Trials(api, used[0], is_unused=is_unused).reused(_longer(text, 1)) > 0
+    except RequestError:  # a model that cannot go on from a text has no KV
+        return False
 
 
 def _made_up(length: int) -> Tokens:

@@ -9,6 +9,7 @@ import pytest
 from redis import Redis
 
 from gateway.state import presence, redis_link
+from tests.support import tiny_bert
 from tests.support.fakes import cable
 from tests.support.in_process import gateway_in_process
 from tests.support.servers import (
@@ -130,6 +131,36 @@ def test_a_stray_field_cannot_make_the_guard_vouch_for_another_prompt(start, mod
         chat(server, own, "blue")
         reply = post(server, "/completion", guess | {"messages": own}, "blue").json()
     assert reply["timings"]["cache_n"] <= 1  # its own BOS token
+
+
+def test_an_embedding_reuses_no_other_teams_text(start, build, models, config):
+    """Only the server's log says how much of a text it reused."""
+    flags = ("--embeddings", "--pooling", "last", "--verbose")
+    with (
+        start(models["full"], *flags) as upstream,
+        gateway(*through(upstream), *config(keys_toml(*TEAMS))) as server,
+    ):
+
+        def reuses(key):
+            logged = len(upstream.output)
+            post(server, "/v1/embeddings", {"input": text("secret", 400)}, key).raise_for_status()
+            eventually(lambda: "stop processing: n_tokens = 401" in upstream.output[logged:])
+            return "n_tokens = 400, memory_seq_rm" in upstream.output[logged:]
+
+        is_kept = build == "packaged"
+        assert [*map(reuses, ("red", "red", "blue", "blue", "red"))] == [0, is_kept, 0, is_kept, 0]
+        assert chat(server, SECRET, "red").cached <= 1
+        assert chat(server, SECRET, "red").cached > 600
+
+
+def test_teams_share_a_model_that_only_embeds(start, config, tmp_path):
+    tiny_bert.write(model := tmp_path / "bert.gguf")
+    with (
+        start(model, "--embeddings") as upstream,
+        gateway(*through(upstream), *config(keys_toml(*TEAMS))) as server,
+    ):
+        vectors = [post(server, "/v1/embeddings", {"input": "a b"}, team).json() for team in TEAMS]
+    assert all(one["data"] == vectors[0]["data"] for one in vectors)
 
 
 def test_a_hang_up_costs_a_team_little(start, models, folder, config):
