@@ -152,7 +152,7 @@ class Settings(Section, BaseSettings):
     cache_disk: Bytes | None = Field(None, description="the disk tier's budget")
     cache_dir: UserPath = Field(
         platformdirs.user_cache_path("warmslot"),
-        description="holds the disk tier and converted models",
+        description="holds the disk tier, converted models and the list of slot files",
     )
     redis: SecretStr | None = Field(
         None, description="the URL of the Redis that holds the prefix map"
