@@ -75,9 +75,10 @@ def matching_llama_server() -> Path:
     if not program.exists():
         options = ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_TESTS=OFF"]
         configure = ["cmake", "-S", str(llama_source()), "-B", str(build), *options]
-        subprocess.run([*configure, "-DCMAKE_BUILD_TYPE=Release"], check=True)
         compile_ = ["cmake", "--build", str(build), "--target", "llama-server", "--parallel", "2"]
-        subprocess.run(compile_, check=True)
+        for command in ([*configure, "-DCMAKE_BUILD_TYPE=Release"], compile_):
+            if (step := subprocess.run(command, capture_output=True, text=True)).returncode:
+                raise RuntimeError(f"Cannot build llama-server:\n{step.stderr[-3000:]}")
     return program
 
 

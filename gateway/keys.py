@@ -26,6 +26,11 @@ class User:
     max_concurrent: int | None = None
     tokens_per_minute: int | None = None
 
+    @property
+    def is_observer(self) -> bool:
+        """An admin key of no team is usually there only to read the metrics."""
+        return self.is_admin and not self.team
+
 
 ANONYMOUS = User("anonymous", scope="", is_admin=True)
 
@@ -49,6 +54,8 @@ class Keyring:
         )
         self._users: dict[str, User] = {}
         self._scopes = set() if settings.keys or self._fixed else {ANONYMOUS.scope}
+        self.asking_scopes = set(self._scopes)
+        """All that there have been, except observers'."""
         self._install(settings.keys)
 
     @property
@@ -84,6 +91,7 @@ class Keyring:
             raise StartupError("keys: two keys have the same secret or the same name")
         self._users = users
         self._scopes |= {user.scope for user in users.values()}
+        self.asking_scopes |= {user.scope for user in users.values() if not user.is_observer}
         self.is_locked |= bool(users)
 
     def _file_version(self) -> tuple[int, ...] | None:

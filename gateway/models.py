@@ -112,13 +112,15 @@ class Models:
         roomy = [(router, name) for router, name in routers if not router.needs_swap(name)]
         has_others = len(up) > len(routers)
         chosen = roomy if roomy or has_others else routers[:1]
+        errors = []
         for router, name in chosen:
             try:
                 with suppress(BackendError):  # the queue deals with a server that is down
                     await ask(router, name)
-            except RequestError:
-                if len(chosen) == 1 and not has_others:
-                    raise
+            except RequestError as error:
+                errors.append(error)
+        if errors and len(errors) == len(chosen) and not has_others:
+            raise errors[0]
 
     def _find(self, name: str | None, models: dict[str, list[Backend]]) -> str | None:
         for spelling in (name, name.removesuffix(":latest")) if name else ():

@@ -84,7 +84,11 @@ class Warming:
 
     async def warm_what_is_new(self, bodies: list[Json]) -> None:
         """The configured prompts are for everyone, so each scope gets its own copy."""
-        askers = [user for user in self._keyring.users() if self._is_asker(user)]
+        askers = [
+            user
+            for user in self._keyring.users()
+            if not user.is_observer or user.name in self._active_keys
+        ]
         users = {user.scope: user for user in askers or self._keyring.users()}.values()
         up = (b for b in self._fleet.backends if b.is_up and b.driver.is_loaded)
         await asyncio.gather(*(self._warm_all(backend, users, bodies) for backend in up))
@@ -92,10 +96,6 @@ class Warming:
     def note(self, record: Record) -> None:
         if record.prompt_tokens:
             self._active_keys.add(record.key)
-
-    def _is_asker(self, user: User) -> bool:
-        """An admin key of no team is usually there only to read the metrics."""
-        return bool(user.team) or not user.is_admin or user.name in self._active_keys
 
     async def _warm_all(
         self, backend: Backend, users: Collection[User], bodies: list[Json]

@@ -1,6 +1,8 @@
 """Tries a request until a backend has served it, or it is clear that none will."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from itertools import chain, repeat
 from typing import TypeVar
 
 from engine.errors import RequestError
@@ -13,6 +15,7 @@ from gateway.routing.dispatcher import Dispatcher
 
 ATTEMPTS = 3
 ATTEMPTS_ON_STALE_KNOWLEDGE = 8
+QUICK_PLACINGS, PAUSE_SECONDS = 4, 0.05
 
 T = TypeVar("T")
 
@@ -31,13 +34,14 @@ class Attempts:
     ) -> T:
         """A failure is the client's problem only once it has been sent a part of the reply."""
         failures = stale = 0
+        pauses = chain([0.0] * QUICK_PLACINGS, repeat(PAUSE_SECONDS))
         async with self._dispatcher.admit(ticket):
             while True:
                 try:
                     async with self._dispatcher.place(ticket) as placement:
                         return await serve(placement)
                 except PlaceAgainError:
-                    pass
+                    await asyncio.sleep(next(pauses))
                 except BackendError as error:
                     stale += isinstance(error, StaleError)
                     failures += not isinstance(error, StaleError)

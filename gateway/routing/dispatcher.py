@@ -153,7 +153,8 @@ class Dispatcher:
         candidates = [backend for backend in candidates if ticket.only_at in (None, backend)]
         if up := [backend for backend in candidates if backend.is_up]:
             ticket.stranded_since = None
-            if not any(backend.driver.is_loaded for backend in up):
+            is_new = any(backend.profile.identity not in ticket.fingerprints for backend in up)
+            if is_new or not any(backend.driver.is_loaded for backend in up):
                 raise PlaceAgainError
             return [backend for backend in up if backend.name not in ticket.failed_at] or up
         now = time.monotonic()

@@ -39,14 +39,15 @@ def fake_server(routes):
 
 
 @contextmanager
-def cable(port):
-    """Leads to a port, until `plug(False)` cuts it."""
+def cable(port, scheme="redis", delay=lambda data: 0):
+    """Leads to a port, until `plug(False)` cuts it. `delay` gives the seconds that data takes."""
     writers, state = set(), SimpleNamespace(is_plugged=True)
 
     async def carry(reader, writer):
         writers.add(writer)
         with suppress(OSError):
             while state.is_plugged and (data := await reader.read(2**16)):
+                await asyncio.sleep(delay(data))
                 writer.write(data)
         writer.close()
         writers.discard(writer)
@@ -65,7 +66,7 @@ def cable(port):
 
     with background_loop() as run:
         listener = run(asyncio.start_server(connect, "127.0.0.1", 0))
-        url = f"redis://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        url = f"{scheme}://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
         yield SimpleNamespace(url=url, plug=lambda is_plugged: run(plug(is_plugged)))
         run(plug(False))
         run(asyncio.sleep(0.05))

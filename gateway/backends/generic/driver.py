@@ -62,7 +62,7 @@ class GenericDriver(Driver):
         user, call = placement.ticket.user, placement.ticket.call
         if call.reuses_cache and user.scope and self._tenant != user.scope:
             self._applicants = await self.ledger.enrol(self._record, user.scope)
-            if self.is_shared and self._tenant != user.scope:
+            if self.refusal(user, call):
                 raise PlaceAgainError
         placement.fields |= thinking.request_fields(call, self.backend.profile.vendor)
         with self._affinity.running(placement):

@@ -3,11 +3,12 @@
 | Module | Job |
 | --- | --- |
 | `process` | Which process is answering, what it computes, and whether that is still so |
-| `trials` | Finds that out by trying the server |
+| `examination`, `trials` | Find that out by trying the server |
 | `tenants` | Whose prompts the process holds, and so whether it needs the guard |
 | `slots` | Which slots are free, and their leases |
 | `leased_slot` | Gets one slot ready for a request |
-| `guard` | When a slot may be reused without reaching another tenant's tokens |
+| `guard`, `proofs`, `abandoned` | Keep a request from reaching another tenant's tokens |
 | `slot_files`, `rotation` | Saves and restores slots, within a budget |
+| `advice` | Says what a server's flags cost |
 | `router` | Loads the models of a server in router mode |
 """

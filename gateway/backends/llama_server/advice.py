@@ -1,6 +1,7 @@
 """What a server's flags cost, as start-up, `keys add`, `doctor` and the dashboard say it."""
 
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from engine.errors import RequestError
 from gateway.backends.client import BackendError
@@ -84,7 +85,9 @@ async def exchange(writer: Slots, reader: Slots) -> str:
         )
     try:
         async with AsyncExitStack() as stack:
-            source, target = [await stack.enter_async_context(s.spare()) for s in (writer, reader)]
+            source, target = [
+                await stack.enter_async_context(_spare_slot(s)) for s in (writer, reader)
+            ]
             is_unused = not any(slot.has_served for slot in await ours.api.slots())
             await Trials(ours.api, source, is_unused=is_unused).occupy()
             await ours.api.act(source, "save", ours.api.probe_file)
@@ -94,3 +97,19 @@ async def exchange(writer: Slots, reader: Slots) -> str:
     except RequestError:
         return "slot files are not shared. Give both the same --slot-save-path folder."
     return "slot files are shared"
+
+
+@asynccontextmanager
+async def _spare_slot(slots: Slots) -> AsyncIterator[int]:
+    """An idle slot with nothing in it but, at most, a trial's. It is left empty."""
+    api = slots.server.api
+    idle = [slot for slot in await api.slots() if not slot.is_busy]
+    empty = [slot.number for slot in idle if not slot.has_served or await api.tokens_in(slot) == 0]
+    if not empty:
+        raise PlaceAgainError
+    async with slots.lease(empty[-1]) as lease:
+        lease.note = None
+        try:
+            yield lease.slot
+        finally:
+            await api.act(lease.slot, "erase")

@@ -15,13 +15,14 @@ from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
 from gateway.backends.driver import Driver, PlaceAgainError, Surroundings, takes_late_system
 from gateway.backends.llama_server import advice
+from gateway.backends.llama_server.abandoned import if_abandoned
 from gateway.backends.llama_server.examination import Examination
 from gateway.backends.llama_server.guard import Guard, several_completions
 from gateway.backends.llama_server.leased_slot import LeasedSlot
 from gateway.backends.llama_server.preambles import WORTH_PRIMING_BLOCKS
 from gateway.backends.llama_server.server import Server
 from gateway.backends.llama_server.slot_files import PREAMBLE, Outgrown, SlotFiles
-from gateway.backends.llama_server.slots import Slots
+from gateway.backends.llama_server.slots import SlotLease, Slots
 from gateway.backends.llama_server.spacing import Spacing
 from gateway.backends.placement import Placement
 from gateway.calls import AUDIO, Call
@@ -71,7 +72,8 @@ class LlamaServerDriver(Driver):
             message = f"{param}: a server that teams share gives one completion for each request"
             return RequestError(message, param=param)
         presence = self.ledger.presence
-        if presence.has_strayed_too_long or (presence.may_stray and not call.generates):
+        is_unforeseen = not (call.generates and self.server.tenants.foresees(user))
+        if presence.has_strayed_too_long or (presence.may_stray and is_unforeseen):
             message = "Teams' caches cannot be kept apart until Redis is back."
             return RequestError(message, status=503, retry_after=5)
         return None
@@ -101,9 +103,9 @@ class LlamaServerDriver(Driver):
         return [self._unnamed, *(name(slot) for name in names for slot in self.slots.numbers)]
 
     def has_room(self, leased: Collection[str]) -> bool:
-        if not (super().has_room(leased) and self._names_slots):
-            return super().has_room(leased)
-        return bool(self.slots.free(leased)) and not self._waits_for_unnamed(leased)
+        if self._names_slots and (self._waits_for_unnamed(leased) or not self.slots.free(leased)):
+            return False
+        return super().has_room(leased)
 
     def usable(
         self, matches: Matches, fingerprint: Fingerprint, leased: Collection[str]
@@ -211,14 +213,21 @@ class LlamaServerDriver(Driver):
             if not self.ledger.presence.is_current:
                 raise PlaceAgainError
             for lease in leases:
-                await Guard(self.server, lease, placement).take_over()
-            yield
+                await lease.finish(Guard(self.server, lease, placement).take_over())
+
+            def keep_all(arrival: asyncio.Future[None]) -> None:
+                for lease in leases:
+                    lease.outlast(arrival)
+
+            with if_abandoned(self.server, placement, self.slots.numbers, keep_all):
+                yield
 
     @asynccontextmanager
     async def _in_any_slot(self, placement: Placement) -> AsyncIterator[None]:
         server = self.server
         enrolling = asyncio.create_task(server.tenants.enrol(placement.ticket))
         await self.ledger.lease(self._unnamed, ANY_NUMBER)
+        arrivals: list[asyncio.Future[None]] = []
         try:
             await enrolling
             if server.tenants.may_mix:
@@ -226,29 +235,40 @@ class LlamaServerDriver(Driver):
                 await server.watch.confirm_adapters()
             if server.is_guarded:
                 raise PlaceAgainError
-            with self._affinity.running(placement):
+            with (
+                self._affinity.running(placement),
+                if_abandoned(server, placement, self.slots.numbers, arrivals.append),
+            ):
                 yield
         finally:
-            self.ledger.release(self._unnamed)
+            if arrivals:
+                arrivals[0].add_done_callback(lambda _: self.ledger.release(self._unnamed))
+            else:
+                self.ledger.release(self._unnamed)
 
     @asynccontextmanager
     async def _in_named_slot(self, placement: Placement, slot: int) -> AsyncIterator[None]:
         # Shifting KV to new positions changes it, and a file would pass that on.
         placement.fields |= {"id_slot": slot, "n_cache_reuse": 0}
         placement.usage.slot = slot
-        async with self._lease(placement, slot) as leased:
-            expected = await leased.prepare()
-            with leased.running(expected), self.ledger.marking(self.slots.running_mark(slot)):
+        async with self._lease(placement, slot) as lease:
+            leased = LeasedSlot(self.server, self._files, lease, placement)
+            expected = await lease.finish(leased.prepare())
+            with (
+                leased.running(expected),
+                self.ledger.marking(self.slots.running_mark(slot)),
+                if_abandoned(self.server, placement, [slot], lease.outlast),
+            ):
                 placement.prepared()
                 yield
             if self.backend.profile.is_routed:
                 with suppress(BackendError, PlaceAgainError):
-                    await leased.save_early()
+                    await lease.finish(leased.save_early())
         # The client's next turn may reach another replica, which must find the slot free.
         await self.ledger.settle()
 
     @asynccontextmanager
-    async def _lease(self, placement: Placement, slot: int) -> AsyncIterator[LeasedSlot]:
+    async def _lease(self, placement: Placement, slot: int) -> AsyncIterator[SlotLease]:
         server, ticket = self.server, placement.ticket
         asking = asyncio.gather(
             server.recorded_process(),
@@ -270,15 +290,15 @@ class LlamaServerDriver(Driver):
             # A reply that is still running shows that the model has not been loaded anew.
             if server.may_use_files and all(p.is_preparing for p in self.slots.reserved.values()):
                 await server.watch.confirm_slots()
-            yield LeasedSlot(server, self._files, lease, placement)
+            yield lease
 
     async def _hand_over(self, placement: Placement, slot: int) -> Holder | None:
         """Empty a reserved slot into a file. This runs to its end even if the request goes away."""
         file = None
         try:
             with suppress(BackendError, RequestError):
-                async with self._lease(placement, slot) as leased:
-                    file = await leased.vacate()
+                async with self._lease(placement, slot) as lease:
+                    file = await LeasedSlot(self.server, self._files, lease, placement).vacate()
             placement.ticket.may_move &= file is not None
         except PlaceAgainError:
             pass  # another replica came first, which says nothing against the next move

@@ -6,7 +6,7 @@ while it is quiet. It first lets the requests of the model that will be unloaded
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -24,6 +24,7 @@ class Router:
         self._requests = defaultdict[str, set[asyncio.Future[None]]](set)
         self._last_used = defaultdict[str, float](float)
         self._loads: dict[str, asyncio.Task[None]] = {}
+        self._reloading = Counter[str]()
         self._one_load = asyncio.Lock()
         self._leaving: str | None = None
 
@@ -47,7 +48,12 @@ class Router:
     async def reload(self, model: str) -> None:
         """For a request whose model somebody else has unloaded."""
         if model not in self._loaded:
-            await self._wait_for_load(model)
+            self._reloading[model] += 1
+            try:
+                async with self.keeping(model):
+                    pass
+            finally:
+                self._reloading[model] -= 1
 
     @property
     def _loaded(self) -> list[str]:
@@ -100,5 +106,5 @@ class Router:
         # Those who are waiting for a load of their own would never finish.
         running = set() if leaving in self._loads else set(self._requests[leaving])
         self._leaving = leaving
-        while running and leaving in self._loaded:
+        while running and leaving in self._loaded and not self._reloading[leaving]:
             _, running = await asyncio.wait(running, timeout=LOOK_AGAIN_SECONDS)

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, TypeVar
 
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.llama_server.contents import Contents
@@ -15,6 +16,8 @@ from gateway.state.ledger import Lease
 
 RETRY_SECONDS = 0.02
 NEXT_LOOK_SECONDS = 1.0  # a request far back in the queue gets none, and must not wait for one
+
+T = TypeVar("T")
 
 
 class SlotLease:
@@ -29,9 +32,10 @@ class SlotLease:
         """What the slot holds, if that is known. It goes to the slot's next user."""
         self._server = server
         self._lease = lease
+        self._work: asyncio.Future[Any] | None = None
         if note := self.note:
             note.is_doubtful |= lease.is_inherited
-            is_stale = server.tenants.may_mix and not self._is_private_since(note.noted_at)
+            is_stale = server.is_guarded and not self._is_private_since(note.noted_at)
             if is_stale or note.process != server.process.id:
                 self.note = None
 
@@ -44,9 +48,23 @@ class SlotLease:
         record = _rotation_record(self._server, self.slot)
         self._server.ledger.write(record, self.rotation.model_dump_json())
 
-    def release(self) -> None:
+    async def finish(self, work: Coroutine[Any, Any, T]) -> T:
+        """A call that was cut off could still reach the slot after its next user's."""
+        task = asyncio.create_task(work)
+        self.outlast(task)
+        return await asyncio.shield(task)
+
+    def outlast(self, work: asyncio.Future[Any]) -> None:
+        """Keep the slot until this ends, even if the request that leased it has gone."""
+        self._work = work
+        work.add_done_callback(lambda _: work.cancelled() or work.exception())
+
+    def release(self, _: object = None) -> None:
+        if self._work and not self._work.done():
+            self._work.add_done_callback(self.release)
+            return
         text = ""
-        if self.note and (self.is_private or not self._server.tenants.may_mix):
+        if self.note and (self.is_private or not self._server.is_guarded):
             self.note.noted_at = time.time()
             text = self.note.model_dump_json()
         self._server.ledger.release(self._lease.name, text)
@@ -116,23 +134,6 @@ class Slots:
                 except PlaceAgainError:
                     await asyncio.sleep(RETRY_SECONDS)
             yield leases
-
-    @asynccontextmanager
-    async def spare(self) -> AsyncIterator[int]:
-        """An idle slot with nothing in it but, at most, a trial's. It is left empty."""
-        api = self.server.api
-        idle = [slot for slot in await api.slots() if not slot.is_busy]
-        empty = [
-            slot.number for slot in idle if not slot.has_served or await api.tokens_in(slot) == 0
-        ]
-        if not empty:
-            raise PlaceAgainError
-        async with self.lease(empty[-1]) as lease:
-            lease.note = None
-            try:
-                yield lease.slot
-            finally:
-                await api.act(lease.slot, "erase")
 
     async def rotation(self, slot: int) -> Rotation:
         record = await self.server.ledger.read(_rotation_record(self.server, slot))

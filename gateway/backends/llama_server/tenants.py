@@ -10,6 +10,7 @@ from gateway.backends.driver import Surroundings
 from gateway.backends.llama_server.process import Process, ProcessWatch
 from gateway.backends.placement import Ticket
 from gateway.backends.profile import digest
+from gateway.keys import User
 
 SCOPE, ADAPTERS = "scope:", "adapters:"
 UNKNOWN = "unknown"
@@ -23,6 +24,7 @@ class Tenants:
         self._watch = watch
         self._record = f"{backend.lasting_name}|tenants"
         self._listed: list[str] = []
+        self._known_to_all: list[str] = []
 
     def name_of(self, ticket: Ticket) -> str:
         return digest(self._words(ticket))[:24]
@@ -33,25 +35,35 @@ class Tenants:
         process.known_since = previous.known_since if previous else time.time()
         if is_unused and self._ledger.presence.is_current:
             process.known_since = time.time()
+            self._listed = []
             self._ledger.write(self._record, "")
             await self._ledger.settle()
         elif not previous:
-            doubts = {SCOPE: self._may_mix_scopes, ADAPTERS: bool(process.adapters)}
+            doubts = {SCOPE: self._backend.driver.is_shared, ADAPTERS: bool(process.adapters)}
             unknown = (kind + UNKNOWN for kind, is_in_doubt in doubts.items() if is_in_doubt)
             await self._ledger.enrol(self._record, *unknown)
 
     async def enrol(self, ticket: Ticket | None = None) -> None:
         """Before a request is sent, so that every later one knows of it."""
-        self._listed = await self._ledger.enrol(
-            self._record, *self._words(ticket) if ticket else ()
-        )
+        words = self._words(ticket) if ticket else []
+        if self._has_many(ADAPTERS):  # clients could make up any number more
+            words = words[:1]
+        self._listed = await self._ledger.enrol(self._record, *words)
+        if self._ledger.presence.is_current:
+            self._known_to_all = self._listed
 
     def has_scope(self, scope: str) -> bool:
         return SCOPE + scope in self._listed
 
+    def foresees(self, user: User) -> bool:
+        """Whether the other replicas allow for this scope here, even if they never hear of it."""
+        known = _of_kind(SCOPE, self._known_to_all)
+        is_known = SCOPE + user.scope in known or len(known) > 1
+        return is_known or user.scope in self._keyring.asking_scopes
+
     @property
     def may_mix(self) -> bool:
-        return self._may_mix_scopes or bool(self._watch.process.adapters) or self.is_mixed
+        return self._backend.driver.is_shared or bool(self._watch.process.adapters) or self.is_mixed
 
     @property
     def is_mixed(self) -> bool:
@@ -59,16 +71,16 @@ class Tenants:
 
     @property
     def has_many_scopes(self) -> bool:
-        return self._has_many(SCOPE) or (self._may_mix_scopes and not self._is_complete)
+        if not self._backend.driver.is_shared or self._is_complete:
+            return self._has_many(SCOPE)
+        possible = {SCOPE + scope for scope in self._keyring.asking_scopes}
+        possible |= _of_kind(SCOPE, self._listed)
+        return len(possible) > 1 or not self._ledger.presence.is_current
 
     @property
     def has_many_adapters(self) -> bool:
         has_any = bool(self._watch.process.adapters)
         return has_any and (self._has_many(ADAPTERS) or not self._is_complete)
-
-    @property
-    def _may_mix_scopes(self) -> bool:
-        return self._backend.team is None and self._keyring.has_many_scopes
 
     @property
     def _is_complete(self) -> bool:
@@ -77,10 +89,14 @@ class Tenants:
         return presence.is_current and presence.strays_until < self._watch.process.known_since
 
     def _has_many(self, kind: str) -> bool:
-        return sum(word.startswith(kind) for word in self._listed) > 1
+        return len(_of_kind(kind, self._listed)) > 1
 
     def _words(self, ticket: Ticket) -> list[str]:
         defaults = self._watch.process.adapters
         chosen = ticket.call.body.get("lora") or None
         adapters = digest(defaults, chosen)[:16] if defaults else ""
         return [SCOPE + ticket.user.scope, ADAPTERS + adapters]
+
+
+def _of_kind(kind: str, words: list[str]) -> set[str]:
+    return {word for word in words if word.startswith(kind)}

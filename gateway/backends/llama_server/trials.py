@@ -14,7 +14,7 @@ RamSearch = Literal["never", "if dissimilar", "even if similar"]
 """When a request that names a slot may be given a prompt from the server's RAM cache instead."""
 
 SIMILAR_ONE_IN = 8  # a slot with that part of a prompt is similar; the default `-sps` is a tenth
-CANARY = as_tokens(range(40, 200, 10))  # in every vocabulary, and the start of no real prompt
+CANARY = as_tokens(range(40, 232, 4))  # in every vocabulary, and the start of no real prompt
 CANARY_PROBABILITIES = 8
 
 

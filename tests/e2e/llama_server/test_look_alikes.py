@@ -1,11 +1,13 @@
 """Servers that only look alike exchange no KV, and neither do a server's adapters."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
 from gateway.backends import endpoint
+from gateway.backends.llama_server import examination
 from tests.support import tiny_models
 from tests.support.in_process import gateway_in_process
 from tests.support.servers import (
@@ -14,6 +16,7 @@ from tests.support.servers import (
     eventually,
     gateway,
     http,
+    llama_server,
     post,
     run,
     system,
@@ -119,6 +122,31 @@ def test_only_servers_that_compute_the_same_exchange_files(
     assert (second["cached"] > 300) == is_alike != ("compute different values" in report)
 
 
+def test_a_restart_with_another_window_gets_no_old_files(start, models, folder):
+    with (
+        start(models["window"], "-np", 2, "--swa-full", "--slot-save-path", folder) as upstream,
+        gateway(*through(upstream)) as server,
+    ):
+        chats = fill_files(server)
+        upstream.command += ["--override-kv", "gemma3.attention.sliding_window=int:24"]
+        restart(upstream)
+        assert_cold_answers(server, chats, upstream)
+
+
+def test_a_request_that_waits_for_a_server_is_served_by_whatever_comes_back(models, folder):
+    with (
+        llama_server(models["full"], "-np", 2, "--slot-save-path", folder) as upstream,
+        gateway(*through(upstream)) as server,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        upstream.kill()
+        waiting = thread.submit(chat, server, [system(PREAMBLE), user("Hello")])
+        eventually(lambda: server.metric("warmslot_queued_requests") == 1)
+        upstream.command += ["--chat-template", "llama3"]
+        upstream.start()
+        assert waiting.result().text
+
+
 @pytest.mark.parametrize("marker", ["", "<__media__>"])
 def test_a_restart_between_two_polls_is_noticed_before_the_next_restore(
     start, model, folder, seldom_polled, monkeypatch, marker
@@ -190,16 +218,24 @@ def test_a_server_whose_adapters_nobody_chooses_keeps_its_own_cache(start, model
     assert all(reply.computed <= one.ideal for one, reply in zip(chats, replies, strict=True))
 
 
-def test_a_busy_server_keeps_its_files_to_itself_until_it_can_be_examined(start, model, folder):
+def test_a_busy_server_keeps_its_files_to_itself_until_it_can_be_examined(
+    model, folder, monkeypatch
+):
+    monkeypatch.setattr(examination, "WAIT_FOR_QUIET_SECONDS", 0.2)
+    monkeypatch.setattr(examination, "FIRST_PAUSE_SECONDS", 0.2)
     flags = ("-np", 4, "-c", 131072, "--slot-save-path", folder)
-    with start(model, *flags) as quiet, start(model, *flags) as busy, ExitStack() as stack:
+    with (
+        llama_server(model, *flags) as quiet,
+        llama_server(model, *flags) as busy,
+        ExitStack() as stack,
+    ):
 
         def is_shared(seed):
             warmed = post(server, "/warm", {"messages": [system(text(seed, 300))]}).json()["warmed"]
             return len(warmed) == 2 and warmed[1]["cached"] > 300
 
         with talking(busy, id_slot=3):
-            server = stack.enter_context(gateway(*through(quiet, busy)))
+            server = stack.enter_context(gateway_in_process(upstream=[quiet.url, busy.url]))
             assert not is_shared(0)
         seeds = iter(range(1, 1000))
         eventually(lambda: is_shared(next(seeds)))

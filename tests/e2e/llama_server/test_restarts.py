@@ -94,14 +94,23 @@ def test_a_cache_folder_that_cannot_be_written_costs_only_a_warning(models, tmp_
 
 
 @pytest.fixture
-def router(program, models, folder, tmp_path):
+def start_router(program, models, folder, tmp_path):
     """It has room for one of `full` and `other`."""
     (shelf := tmp_path / "models").mkdir()
     for name in ("full", "other"):
         shutil.copy(models["full"], shelf / f"{name}.gguf")
-    port = raw.free_port()
-    flags = ["--models-max", 1, "-np", 2, "-t", 1, "--slot-save-path", folder, "--port", port]
-    with raw.Server([program, "--models-dir", shelf, *flags], port, raw.is_healthy) as server:
+
+    def start():
+        port = raw.free_port()
+        flags = ["--models-max", 1, "-np", 2, "-t", 1, "--slot-save-path", folder, "--port", port]
+        return raw.Server([program, "--models-dir", shelf, *flags], port, raw.is_healthy)
+
+    return start
+
+
+@pytest.fixture
+def router(start_router):
+    with start_router() as server:
         yield server
 
 
@@ -151,6 +160,14 @@ def test_a_swap_cuts_no_stream_and_starves_nobody(router):
             waiting = [threads.submit(chat, server, [user("Hi")], model=name) for name in names]
             assert [line for line in lines if line][-1] == "data: [DONE]"
         assert [one.result().body["model"] for one in waiting] == names
+
+
+def test_a_model_that_no_router_can_load_is_an_error(start_router, tmp_path):
+    with start_router() as a, start_router() as b, gateway(*through(a, b)) as server:
+        (tmp_path / "models" / "other.gguf").write_bytes(b"damaged")
+        refusal = post(server, "/completion", {"model": "other", "prompt": "Hi"})
+        assert refusal.status_code == 500 and "failed to load" in refusal.text
+        assert chat(server, [user("Hi")], model="full").text
 
 
 def test_the_doctor_loads_no_model_and_says_so(router):

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import httpx
 import pytest
 from redis import Redis
 
@@ -18,6 +19,7 @@ from tests.support.servers import (
     computed,
     eventually,
     gateway,
+    http,
     llama_server,
     post,
     records,
@@ -55,10 +57,10 @@ def hasty(monkeypatch):
 def replicas(redis, hasty):
     """Two gateways, each with a `plug` for its cable to Redis."""
 
-    def start(stack, *upstreams):
+    def start(stack, *upstreams, teams=TEAMS):
         for _ in range(2):
             line = stack.enter_context(cable(redis.port))
-            settings = {"upstream": [one.url for one in upstreams], "keys": keys(*TEAMS)}
+            settings = {"upstream": [one.url for one in upstreams], "keys": keys(*teams)}
             replica = stack.enter_context(gateway_in_process(redis=line.url, **settings))
             replica.plug = line.plug
             yield replica
@@ -75,7 +77,7 @@ def test_three_teams_compute_no_more_than_each_would_alone(
         upstreams = [stack.enter_context(start(models[kind], *flags)) for _ in range(servers)]
         server = stack.enter_context(gateway(*through(*upstreams), *config(keys_toml(*TEAMS))))
         # All three say the very same things.
-        results = list(threads.map(lambda t: replay("team", server, scale=0.1, keys=[t]), TEAMS))
+        results = list(threads.map(lambda t: replay("team", server, scale=0.06, keys=[t]), TEAMS))
         first = {record["key"]: record for record in sorted(records(server), key=_last_placed)}
         assert computed(*upstreams) <= 1.15 * sum(result["ideal"] for result in results)
     assert [first[team]["cached_tokens"] for team in TEAMS] == [0, 0, 0]
@@ -161,6 +163,33 @@ def test_teams_share_a_model_that_only_embeds(start, config, tmp_path):
     ):
         vectors = [post(server, "/v1/embeddings", {"input": "a b"}, team).json() for team in TEAMS]
     assert all(one["data"] == vectors[0]["data"] for one in vectors)
+
+
+def test_a_call_that_outlives_its_client_lands_in_no_other_teams_slot(
+    start, models, folder, config
+):
+    with (
+        start(models["full"], "-np", 1, "--slot-save-path", folder) as upstream,
+        cable(upstream.port, "http", lambda data: 0.3 * data.startswith(b"POST /v1/chat")) as line,
+        gateway(*through(line), *config(keys_toml(*TEAMS))) as server,
+    ):
+        for key in ("blue", "red"):
+            chat(server, [user("Hi")], key)
+        body, key = {"messages": SECRET, "max_tokens": 1}, {"x-api-key": "red"}
+        with pytest.raises(httpx.ReadTimeout):
+            http.post(server.url + "/v1/chat/completions", json=body, headers=key, timeout=0.15)
+        assert chat(server, SECRET, "blue").cached < 10
+
+
+def test_a_replica_that_is_killed_costs_one_team_with_an_admin_nothing(models, replicas):
+    with llama_server(models["full"]) as upstream, ExitStack() as stack:
+        connected, gone = replicas(stack, upstream, teams=["red"])
+        gone.plug(False)
+        assert post(gone, "/completion", {"prompt": "Hi"}, "admin").status_code == 503
+        chats = [Chat(number, key="red") for number in range(6)]
+        for _ in range(2):
+            replies = [one.take_turn(connected, 300) for one in chats]
+    assert all(reply.computed <= one.ideal for one, reply in zip(chats, replies, strict=True))
 
 
 def test_a_hang_up_costs_a_team_little(start, models, folder, config):
@@ -252,6 +281,9 @@ def test_a_replica_stops_sharing_a_server_before_the_others_stop_allowing_for_it
         eventually(lambda: ask().status_code == 200)
 
 
+FAULTS = ("first", "second", "both", "flush", "none", "none")
+
+
 class Team:
     """Says what the other teams say, and knows the most that it could fairly reuse."""
 
@@ -292,14 +324,13 @@ def test_no_mix_of_scopes_restores_and_lost_replicas_reuses_across_scopes(
             for _ in range(4):
                 team.ask(pair)
 
-        for _ in range(3):
-            for fault in chance.sample(["first", "second", "both", "flush", "none"], 3):
-                talking_teams = [threads.submit(talk, team) for team in teams]
-                time.sleep(chance.random() / 10)
-                for replica, name in zip(pair, ("first", "second"), strict=True):
-                    replica.plug(fault not in (name, "both"))
-                if fault == "flush":
-                    Redis(port=redis.port).flushall()
-                for one in talking_teams:
-                    one.result()
+        for fault in chance.sample(FAULTS, len(FAULTS)):
+            talking_teams = [threads.submit(talk, team) for team in teams]
+            time.sleep(chance.random() / 10)
+            for replica, name in zip(pair, ("first", "second"), strict=True):
+                replica.plug(fault not in (name, "both"))
+            if fault == "flush":
+                Redis(port=redis.port).flushall()
+            for one in talking_teams:
+                one.result()
     assert all(team.reused for team in teams)
