@@ -8,6 +8,7 @@ from aiohttp import web
 from engine.errors import Json, RequestError
 from engine.web import read_body, read_json
 from gateway.access import USER
+from gateway.backends import client
 from gateway.backends.client import BackendError
 from gateway.backends.placement import Placement, Ticket
 from gateway.calls import AUDIO, Call
@@ -67,10 +68,14 @@ async def _relay(request: web.Request, response: web.StreamResponse, placement: 
         async with backend.client.open(
             "POST", request.path, await request.read(), headers=content
         ) as reply:
+            is_json = reply.content_type == "application/json"
+            if is_json:
+                await client.read_json(reply)  # which raises what it says, if that is a refusal
             response.headers.update(
                 {"Content-Type": reply.content_type, "X-Warmslot-Backend": backend.name}
             )
             await response.prepare(request)
+            await response.write(await reply.read() if is_json else b"")
             async for data in reply.content.iter_any():
                 await response.write(data)
     except BackendError:  # which a write to a client that has left also becomes

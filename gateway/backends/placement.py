@@ -38,6 +38,8 @@ class Ticket:
     stranded_since: float | None = None
     may_move: bool = True
     """Whether its conversation may be fetched from another server's slot."""
+    primed: int = 0
+    """Tokens that were computed ahead of it, in an attempt that was then given up."""
     placed: "asyncio.Future[Placement]" = field(init=False)
 
     @property

@@ -167,6 +167,7 @@ class Dispatcher:
 
     def _start(self, placement: Placement, backends: list[Backend]) -> None:
         ticket, load = placement.ticket, placement.backend.load
+        placement.usage.primed = ticket.primed
         placement.backend.driver.reserve(placement, self.siting.elsewhere.leased)
         if self.queue.start(ticket.user, ticket):
             self._contended.add(placement)
@@ -194,6 +195,7 @@ class Dispatcher:
             )
         if ticket.outline and not placement.is_refused:
             self._fingerprints.remember(ticket.call, ticket.outline, backend, ticket.user.scope)
+        ticket.primed = usage.primed
         self._contended.discard(placement)
         backend.driver.unreserve(placement)
         self.siting.flights.discard(placement)

@@ -32,6 +32,16 @@ class Presence:
         return False
 
     @property
+    def is_alone(self) -> bool:
+        """Whether no other replica was there when it last heard, nor can have taken its place."""
+        return True
+
+    @property
+    def may_be_unknown(self) -> bool:
+        """Whether another replica may be going on in the belief that it is alone."""
+        return False
+
+    @property
     def strays_until(self) -> float:
         """The time of day until which another replica may be, or may have been, a stray."""
         return 0.0
@@ -76,6 +86,16 @@ class Roster(Presence):
     @property
     def has_strayed_too_long(self) -> bool:
         return self._lost_at is not None and time.monotonic() - self._heard_at > STRAY_SECONDS
+
+    @property
+    def is_alone(self) -> bool:
+        is_gone = (seconds > STRAY_SECONDS for seconds in self._silences.values())
+        return all(is_gone) and not self.has_strayed_too_long
+
+    @property
+    def may_be_unknown(self) -> bool:
+        is_new = time.monotonic() - self._term_began < WAIT_TO_STRAY_SECONDS
+        return self.strays_until > time.time() or (is_new and not self.is_alone)
 
     @property
     def strays_until(self) -> float:

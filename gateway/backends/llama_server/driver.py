@@ -40,7 +40,7 @@ class LlamaServerDriver(Driver):
         self.server = server = Server(backend, surroundings)
         self.slots = Slots(server)
         self._files = SlotFiles(server, surroundings.backends, outgrown)
-        self._examination = Examination(server, self.slots)
+        self.examination = Examination(server, self.slots)
         self._affinity = Affinity(backend.owner, self.index)
         self._spacing = Spacing()
         self._unnamed = f"{server.name}|unnamed"
@@ -48,7 +48,7 @@ class LlamaServerDriver(Driver):
 
     @property
     def wants_probing(self) -> bool:
-        return self.server.watch.is_outdated or self._examination.is_due
+        return self.server.watch.is_outdated or self.examination.is_due
 
     @property
     def is_probed(self) -> bool:
@@ -57,25 +57,34 @@ class LlamaServerDriver(Driver):
     async def probe(self) -> None:
         await self.server.api.find_routes()
         self.embeds = self.server.api.embeds
-        await self._examination.run()
+        outdated = await self.examination.run()
+        for other in self.surroundings.backends():
+            if outdated and isinstance(other.driver, LlamaServerDriver):
+                other.driver.examination.doubt(outdated)
         for slot in self.slots.numbers if self._names_slots else ():
             await self.slots.recall(slot)
-            await self._files.recall(slot, await self.slots.rotation(slot))
+            await self._files.recall(slot, await self.slots.rotation(slot), outdated)
         self.takes_late_system = await takes_late_system(self.backend)
 
     def refusal(self, user: User, call: Call) -> RequestError | None:
-        if not (self.server.touches_slots(call) and self.server.is_guarded):
+        server, presence = self.server, self.ledger.presence
+        if not server.touches_slots(call):
             return None
-        if call.path in AUDIO:  # it would go to whichever slot the server likes
+        is_cut_off = presence.has_strayed_too_long or (presence.may_stray and not call.generates)
+        if server.tenants.must_turn_away(user) or (is_cut_off and server.is_guarded):
+            message = "Scopes cannot be kept apart on this server while a gateway has lost Redis."
+            return RequestError(message, status=503, retry_after=5)
+        if (
+            call.path in AUDIO and server.is_guarded
+        ):  # it would go to any slot that the server likes
             return RequestError("Audio needs a server that is reserved for one team.", status=403)
-        if self.server.tenants.has_many_scopes and (param := several_completions(call)):
+        if (
+            call.generates
+            and server.tenants.has_many_scopes
+            and (param := several_completions(call))
+        ):
             message = f"{param}: a server that teams share gives one completion for each request"
             return RequestError(message, param=param)
-        presence = self.ledger.presence
-        is_unforeseen = not (call.generates and self.server.tenants.foresees(user))
-        if presence.has_strayed_too_long or (presence.may_stray and is_unforeseen):
-            message = "Teams' caches cannot be kept apart until Redis is back."
-            return RequestError(message, status=503, retry_after=5)
         return None
 
     def is_worth_warming(self, scope: str) -> bool:

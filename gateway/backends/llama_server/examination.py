@@ -44,9 +44,20 @@ class Examination:
             )
         return is_untried and self._shows_slots
 
-    async def run(self) -> None:
+    def doubt(self, canary: str) -> None:
+        """The model's file has changed. If that was done in place, so has the running model."""
+        process = self._watch.process
+        if process.canary == canary:
+            process.canary, process.earlier_canary = None, canary
+            process.is_in_doubt = True
+            self._publish()
+            self._watch.is_outdated = True
+
+    async def run(self) -> str | None:
+        """Returns the canary that the server had before, if it has just proved to have another."""
         async with self._alone():
             is_new = await self._identify()
+            was_measured = self._watch.process.canary is not None
             try:
                 # Without Redis, a slot's lease would be worth nothing.
                 if (is_new or self._is_unfinished) and self._ledger.presence.is_current:
@@ -57,6 +68,14 @@ class Examination:
                 if self._is_unfinished:
                     self._next_try = time.monotonic() + self._pause
                     self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
+        process = self._watch.process
+        if was_measured or process.canary in (None, process.earlier_canary):
+            return None
+        if process.is_in_doubt:  # so its slots and its RAM cache are of the old weights
+            process.id, process.is_in_doubt = Process().id, False
+            self._publish()
+            await self._server.tenants.disown()
+        return process.earlier_canary
 
     @property
     def _lacks_ram_search(self) -> bool:
@@ -99,6 +118,8 @@ class Examination:
         )
         self._watch.process = process or Process(owner=backend.owner, adapters=adapters)
         self._watch.process.see(slots)
+        if recorded and not process:
+            self._watch.process.earlier_canary = recorded.canary or recorded.earlier_canary
         if not (process or self._server.is_visited):
             await self._server.tenants.begin(recorded, is_unused=_is_unused(slots))
         await self._server.tenants.enrol()
@@ -148,16 +169,16 @@ class Examination:
         witness, *_, other = sorted(sizes, key=lambda number: sizes[number] == 0)
         is_spare = sizes[other] == 0
         if not is_spare and (self._server.is_visited or not self._api.has_slot_actions):
-            return None
+            return len(sizes) == self._api.backend.profile.slots or None  # all are full at once
         planted = Trials(self._api, witness, is_unused=is_unused) if sizes[witness] == 0 else None
         if planted:
             leases[witness].note = None
             await planted.occupy()
         async with self._borrowing(leases[other], is_spare=is_spare):
             await Trials(self._api, other, is_unused=is_unused).occupy()
-        if planted:
-            return await planted.is_still_occupied()
         after = (await self._api.slots())[witness]
+        if planted and after.tokens is None:
+            return await planted.is_still_occupied()
         size = None if after.is_busy else await self._api.tokens_in(after)
         return None if size is None else size > 0
 

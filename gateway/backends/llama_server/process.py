@@ -23,6 +23,9 @@ class Process(Record):
     known_since: float = 0.0
     """From when every tenant that it has had is on its list."""
     canary: str | None = None
+    earlier_canary: str | None = None
+    is_in_doubt: bool = False
+    """Whether that earlier one was its own, rather than its predecessor's."""
     keeps_slots: bool | None = None
     """By default, llama-server clears every idle slot whenever a request starts in another."""
     ram_search: RamSearch | None = None

@@ -150,12 +150,17 @@ class SlotFiles:
         lease.record_rotation()
         return True
 
-    async def recall(self, slot: int, rotation: Rotation) -> None:
-        """Put what was saved before the gateway started back in the index."""
+    async def recall(self, slot: int, rotation: Rotation, outdated: str | None) -> None:
+        """Put what was saved before the gateway started back in the index.
+
+        Not the files of an `outdated` canary: the last may have been saved after the model changed.
+        """
         server = self._server
         for file in rotation.live:
             holder = self._holder(slot, file)
-            if holder.place not in server.index.owners.get(holder.owner, ()):
+            if file.kv_identity == outdated:
+                self._publish(slot, file, None)
+            elif holder.place not in server.index.owners.get(holder.owner, ()):
                 contents = Contents.parse(await server.ledger.read(self._record(slot, file)))
                 server.index.hold(holder, contents.chain if contents else [])
 

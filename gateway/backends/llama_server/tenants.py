@@ -43,6 +43,11 @@ class Tenants:
             unknown = (kind + UNKNOWN for kind, is_in_doubt in doubts.items() if is_in_doubt)
             await self._ledger.enrol(self._record, *unknown)
 
+    async def disown(self) -> None:
+        """From now on, nobody may reuse what the process holds so far."""
+        await self._ledger.enrol(self._record, SCOPE + UNKNOWN)
+        await self.enrol()
+
     async def enrol(self, ticket: Ticket | None = None) -> None:
         """Before a request is sent, so that every later one knows of it."""
         words = self._words(ticket) if ticket else []
@@ -55,11 +60,17 @@ class Tenants:
     def has_scope(self, scope: str) -> bool:
         return SCOPE + scope in self._listed
 
-    def foresees(self, user: User) -> bool:
-        """Whether the other replicas allow for this scope here, even if they never hear of it."""
-        known = _of_kind(SCOPE, self._known_to_all)
+    def must_turn_away(self, user: User) -> bool:
+        """While a replica is missing, each side allows for every scope but a new observer's."""
+        known, presence = _of_kind(SCOPE, self._known_to_all), self._ledger.presence
         is_known = SCOPE + user.scope in known or len(known) > 1
-        return is_known or user.scope in self._keyring.asking_scopes
+        if (
+            is_known
+            or user.scope in self._keyring.asking_scopes
+            or not self._backend.driver.is_shared
+        ):
+            return False
+        return not presence.is_current or (presence.may_be_unknown and not self.has_many_scopes)
 
     @property
     def may_mix(self) -> bool:
@@ -73,9 +84,10 @@ class Tenants:
     def has_many_scopes(self) -> bool:
         if not self._backend.driver.is_shared or self._is_complete:
             return self._has_many(SCOPE)
+        presence = self._ledger.presence
         possible = {SCOPE + scope for scope in self._keyring.asking_scopes}
         possible |= _of_kind(SCOPE, self._listed)
-        return len(possible) > 1 or not self._ledger.presence.is_current
+        return len(possible) > 1 or not (presence.is_current or presence.is_alone)
 
     @property
     def has_many_adapters(self) -> bool:

@@ -50,7 +50,9 @@ class Trials:
         """Push a prompt out of the slot, and see when it comes back."""
         prompt = _made_up(2 * SIMILAR_ONE_IN)
         opening = len(prompt) // SIMILAR_ONE_IN
-        await self._run(prompt, cache_prompt=False)
+        await self._run(prompt[:-1], cache_prompt=False)
+        if await self.reused(prompt) <= opening:  # so a search would not show, and we assume one
+            return "even if similar"
         await self._run(_longer(prompt[:opening], 1), cache_prompt=False)
         if await self.reused(_longer(prompt, 1)) > opening:
             return "even if similar"
@@ -60,7 +62,7 @@ class Trials:
     async def keeps_adapters_apart(self) -> bool:
         """Older builds reuse an adapter's tokens without it, from a slot and from RAM."""
         adapted = {"lora": [{"id": 0, "scale": 0.123}], "cache_prompt": False}
-        first, second = np.split(_made_up(8), 2)
+        first, second = np.split(_made_up(16), 2)
         await self._run(first, **adapted)
         if await self.reused(_longer(first, 1)):
             return False
@@ -87,7 +89,9 @@ async def keeps_embedded_texts(api: Api, *, is_unused: bool) -> bool | None:
         used = [new.number for old, new in zip(before, after, strict=True) if new.task != old.task]
         if len(used) != 1:
             return None
-        return await Trials(api, used[0], is_unused=is_unused).reused(_longer(text, 1)) > 0
+        is_cleared = after[used[0]].tokens == 0
+        reused = await Trials(api, used[0], is_unused=is_unused).reused(_longer(text, 1))
+        return reused > 0 or not is_cleared
     except RequestError:  # a model that cannot go on from a text has no KV
         return False
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.servers import chat, gateway, llama_server, run, through, user
+from tests.support.servers import chat, gateway, llama_server, post, run, through, user
 from tests.support.teams import TEAMS, keys_toml
 
 
@@ -21,6 +21,14 @@ def test_every_place_says_that_default_flags_cannot_be_steered(models, folder, c
         assert ("0 tokens cached" in words) == ("-np 4" in words) == ("-np" not in flags)
         assert ("--slot-save-path" in words) == (not flags)
     assert ("the best ones" in said[0]) == ("-np" in flags)
+
+
+def test_the_doctor_finds_no_fault_with_good_flags_on_a_server_in_use(start, models, folder):
+    with start(models["window"], "-np", 2, "--slot-save-path", folder) as upstream:
+        assert "the best ones" in run("doctor", *through(upstream)).stdout
+        for slot in range(2):
+            post(upstream, "/completion", {"prompt": "Hello", "n_predict": 1, "id_slot": slot})
+        assert "the best ones" in run("doctor", *through(upstream)).stdout
 
 
 def test_adding_a_key_warns_even_where_the_upstreams_are_given_as_flags(config):

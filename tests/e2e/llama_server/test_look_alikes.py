@@ -1,5 +1,6 @@
 """Servers that only look alike exchange no KV, and neither do a server's adapters."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -65,8 +66,8 @@ def restart(*upstreams):
         upstream.start()
 
 
-def fill_files(server):
-    chats = [Chat(number, PREAMBLE) for number in range(6)]
+def fill_files(server, name=""):
+    chats = [Chat(f"{name} {number}", PREAMBLE) for number in range(6)]
     for one in chats:
         one.take_turn(server, 40)
     return chats
@@ -95,6 +96,25 @@ def test_new_weights_under_the_same_path_get_no_old_files(start, model, folder, 
                 assert_cold_answers(server, chats, first, second)
         with gateway(*flags) as server:
             assert_cold_answers(server, chats[3:], first, second)
+
+
+def test_a_file_that_is_overwritten_in_place_puts_every_server_in_doubt(start, model, folder):
+    """A server maps its weights from the file, so it changes with it, without a restart."""
+    flags, original = ("-np", 2, "--slot-save-path", folder), model.read_bytes()
+    with (
+        start(model, *flags) as first,
+        start(model, *flags) as second,
+        gateway(*through(first, second)) as server,
+    ):
+        chats = fill_files(server)
+        tiny_models.write("full", model, seed=1)
+        fill_files(server, "saved with the new weights")
+        restart(first)
+        eventually(lambda: json.loads(first.get("/slots"))[-1].get("id_task"))
+        assert_cold_answers(server, chats, first, second)
+        model.write_bytes(original)
+        restart(first, second)
+        assert_cold_answers(server, [Chat("saved with the new weights 0", PREAMBLE)], first, second)
 
 
 @pytest.mark.parametrize("difference", ["none", "rope", "adapter", "control vector", "kv type"])

@@ -192,6 +192,34 @@ def test_a_replica_that_is_killed_costs_one_team_with_an_admin_nothing(models, r
     assert all(reply.computed <= one.ideal for one, reply in zip(chats, replies, strict=True))
 
 
+@pytest.mark.parametrize("flags", ["", "--ctx-checkpoints 0"])
+def test_teams_keep_their_cache_and_no_more_on_a_window_model(start, models, folder, config, flags):
+    with (
+        start(models["window"], "-np", 2, "--slot-save-path", folder, *flags.split()) as upstream,
+        gateway(*through(upstream), *config(keys_toml(*TEAMS))) as server,
+    ):
+        chats = [Chat("the same", text("preamble", 300), team) for team in TEAMS]
+        assert [one.take_turn(server).cached for one in chats] == [0, 0, 0]
+        chats[0].take_turn(server, 4500)
+        chat(server, [user("Push it into the RAM cache")], "red")
+        chat(server, [user("And from the other slot")], "red")
+        assert chats[1].take_turn(server, 4500).computed > 4500
+        assert flags or chats[2].take_turn(server).computed <= chats[2].ideal
+
+
+def test_a_lone_gateway_with_one_team_goes_on_at_full_speed_without_redis(models, config, redis):
+    with (
+        llama_server(models["full"]) as upstream,
+        gateway(*through(upstream), *config(keys_toml("red")), "--redis", redis.url) as server,
+    ):
+        redis.kill()
+        chats = [Chat(number, key="red") for number in range(6)]
+        for _ in range(2):
+            replies = [one.take_turn(server, 300) for one in chats]
+        assert post(server, "/completion", {"prompt": "Hi"}, "admin").status_code == 503
+    assert all(reply.computed <= one.ideal for one, reply in zip(chats, replies, strict=True))
+
+
 def test_a_hang_up_costs_a_team_little(start, models, folder, config):
     with (
         start(models["full"], *EXACT, "-np", 1, "--slot-save-path", folder) as upstream,
