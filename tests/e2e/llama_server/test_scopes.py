@@ -309,56 +309,60 @@ def test_a_replica_stops_sharing_a_server_before_the_others_stop_allowing_for_it
         eventually(lambda: ask().status_code == 200)
 
 
-FAULTS = ("first", "second", "both", "flush", "none", "none")
+FAULTS = ("first", "second", "both", "flush", "none")
 
 
 class Team:
-    """Says what the other teams say, and knows the most that it could fairly reuse."""
+    """Knows the most that it could fairly reuse."""
 
-    def __init__(self, name, seed):
-        self.name, self.reused = name, 0
-        self._chance = random.Random(f"{name} {seed}")
-        self._histories, self._computed = [], []
+    def __init__(self, name):
+        self.name, self.reused, self._asked = name, 0, []
 
-    def ask(self, replicas):
-        chance = self._chance
-        if self._histories and chance.random() < 0.6:
-            history = chance.choice(self._histories)
-        else:
-            history = [system(text(chance.randrange(3), 400))] * chance.randrange(2)
-        opening = text(chance.randrange(2), chance.choice([0, 70, 300]))
-        messages = [*history, user(opening + text(chance.randrange(3), chance.choice([5, 5, 700])))]
-        reply = chat(chance.choice(replicas), messages, self.name)
+    def ask(self, replica, messages):
         prompt = rendered(messages)
-        assert reply.prompt == len(prompt)
-        assert reply.cached <= longest_shared(prompt, self._computed)
-        self._computed.append(prompt + reply.text)
+        self._asked.append(prompt)  # at once, since another thread may reuse it
+        reply = chat(replica, messages, self.name, max_tokens=2)
+        others = [one for one in self._asked if one is not prompt]
+        assert reply.prompt == len(prompt) and reply.cached <= longest_shared(prompt, others)
         self.reused += reply.cached
-        if reply.prompt < 1000:
-            self._histories.append([*messages, reply.message])
 
 
-@pytest.mark.parametrize(("seed", "flags"), [(1, "--slot-save-path {}"), (2, "")])
+def guess_a_secret(chance, replicas, owner, guesser):
+    """One team says something, and another says its opening and then all of it."""
+    preamble = [system(text(chance.randrange(2), 300))] * (chance.random() < 0.3)
+    opening = text(chance.random(), chance.choice([40, 70, 250]))
+    secret = [*preamble, user(opening + text(chance.random(), 700))]
+    steps = [(owner, secret), (guesser, [*preamble, user(opening)])]
+    steps += [(owner, [user("Something else")])] * chance.randrange(2)
+    for team, messages in [*chance.sample(steps, len(steps)), (guesser, secret)]:
+        team.ask(chance.choice(replicas), messages)
+
+
+@pytest.mark.parametrize(
+    ("seed", "servers", "flags"), [(1, 2, "-np 2 --slot-save-path {}"), (2, 1, "-np 1")]
+)
 def test_no_mix_of_scopes_restores_and_lost_replicas_reuses_across_scopes(
-    start, models, folder, replicas, redis, seed, flags
+    start, models, folder, replicas, redis, seed, servers, flags
 ):
-    chance, teams = random.Random(seed), [Team(name, seed) for name in TEAMS]
-    with ExitStack() as stack, ThreadPoolExecutor(3) as threads:
-        flags = ("-np", 2, *flags.format(folder).split())
-        upstreams = [stack.enter_context(start(models["full"], *flags)) for _ in "ab"]
+    chance, teams = random.Random(seed), [Team(name) for name in TEAMS]
+    with ExitStack() as stack, ThreadPoolExecutor(2) as threads:
+        flags = flags.format(folder).split()
+        upstreams = [stack.enter_context(start(models["full"], *flags)) for _ in range(servers)]
         pair = list(replicas(stack, *upstreams))
 
-        def talk(team):
-            for _ in range(4):
-                team.ask(pair)
+        def guess(own_seed):
+            own = random.Random(own_seed)
+            guess_a_secret(own, pair, *own.sample(teams, 2))
 
-        for fault in chance.sample(FAULTS, len(FAULTS)):
-            talking_teams = [threads.submit(talk, team) for team in teams]
-            time.sleep(chance.random() / 10)
+        for fault in ["none", *chance.sample(FAULTS, len(FAULTS))]:
+            under_way = [threads.submit(guess, chance.random()) for _ in range(2)]
+            time.sleep(chance.random() / 20)
             for replica, name in zip(pair, ("first", "second"), strict=True):
                 replica.plug(fault not in (name, "both"))
             if fault == "flush":
                 Redis(port=redis.port).flushall()
-            for one in talking_teams:
+            for one in under_way:
                 one.result()
+            for _ in range(6):
+                guess(chance.random())
     assert all(team.reused for team in teams)
