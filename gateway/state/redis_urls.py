@@ -18,7 +18,8 @@ def connect(url: str) -> Any:
     scheme, rest = (scheme, rest) if separator else ("redis", scheme)
     scheme, _, topology = scheme.partition("+")
     url = f"{scheme}://{rest}"
-    options: dict[str, Any] = {"retry": Retry(NoBackoff(), 1)}
+    # We set the time limits. The library's own can swallow a cancellation on Python 3.11.
+    options: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "socket_timeout": None}
     try:
         if topology == "sentinel":
             return _sentinel_client(url, options)
@@ -52,7 +53,7 @@ def _sentinel_client(url: str, options: dict[str, Any]) -> Any:
     sentinel = Sentinel(
         [(a.hostname or "", a.port or 26379) for a in addresses], sentinel_kwargs=watching
     )
-    return sentinel.master_for(unquote(service), **master, **options)
+    return sentinel.master_for(unquote(service), **options | master)
 
 
 def without_secrets(url: str) -> str:

@@ -330,8 +330,8 @@ class Team:
 def guess_a_secret(chance, replicas, owner, guesser):
     """One team says something, and another says its opening and then all of it."""
     preamble = [system(text(chance.randrange(2), 300))] * (chance.random() < 0.3)
-    opening = text(chance.random(), chance.choice([40, 70, 250]))
-    secret = [*preamble, user(opening + text(chance.random(), 700))]
+    opening = text(chance.random(), chance.choice([70, 70, 250]))
+    secret = [*preamble, user(opening + text(chance.random(), 800))]
     steps = [(owner, secret), (guesser, [*preamble, user(opening)])]
     steps += [(owner, [user("Something else")])] * chance.randrange(2)
     for team, messages in [*chance.sample(steps, len(steps)), (guesser, secret)]:

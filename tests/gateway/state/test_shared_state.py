@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 from contextlib import ExitStack, asynccontextmanager
 
 import pytest
@@ -183,3 +184,46 @@ async def test_questions_of_one_moment_share_a_round_trip():
                 ledger.elsewhere([]),
             )
             assert store.info("commandstats")["cmdstat_evalsha"]["calls"] == 1
+
+
+@pytest.mark.parametrize("steps", range(4))
+async def test_a_link_closes_whatever_it_is_in_the_middle_of(steps):
+    with servers.redis() as redis:
+        await (link := RedisLink(redis.url)).start()
+        link.report("{}")
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        closed, _ = await asyncio.wait([asyncio.create_task(link.close())], timeout=10)
+        assert closed and not Redis(port=redis.port).hgetall("{warmslot}:roster")
+
+
+async def test_records_and_lists_are_shared(sides):
+    _, first, _, second = sides
+    first.write("record", "value")
+    assert await first.read("record") == "value"
+    await first.settle()
+    assert await second.read("record") == "value"
+    first.write("record", "")
+    await first.settle()
+    assert await second.read("record") == ""
+    assert await first.enrol("list", "ab") == ["ab"]
+    assert await second.enrol("list", "a", "ab") == ["ab", "a"]
+
+
+async def test_a_redis_that_is_emptied_learns_again_of_records_and_of_a_missing_replica():
+    with servers.redis() as redis:
+        store = Redis(port=redis.port)
+        store.hset("{warmslot}:roster", "missing", time.time() - 100)
+        async with replica(redis.url) as (_, _, ledger):
+            ledger.write("record", "value")
+            await ledger.enrol("list", "a")
+            await ledger.lease("slot")
+            ledger.release("slot", "a note")
+            await ledger.settle()
+            store.flushall()
+            await asyncio.to_thread(eventually, lambda: store.hlen("{warmslot}:roster") == 2)
+            async with replica(redis.url) as (_, _, other):
+                assert other.presence.strays_until > time.time()
+                assert await other.read("record") == "value"
+                assert await other.enrol("list") == ["a"]
+                assert (await other.lease("slot")).note == ""
