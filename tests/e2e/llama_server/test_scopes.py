@@ -334,8 +334,9 @@ def guess_a_secret(chance, replicas, owner, guesser):
     secret = [*preamble, user(opening + text(chance.random(), 800))]
     steps = [(owner, secret), (guesser, [*preamble, user(opening)])]
     steps += [(owner, [user("Something else")])] * chance.randrange(2)
+    homes = dict(zip((owner, guesser), chance.sample(replicas, 2), strict=True))
     for team, messages in [*chance.sample(steps, len(steps)), (guesser, secret)]:
-        team.ask(chance.choice(replicas), messages)
+        team.ask(chance.choice([*[homes[team]] * 6, *replicas]), messages)
 
 
 @pytest.mark.parametrize(
@@ -348,7 +349,7 @@ def test_no_mix_of_scopes_restores_and_lost_replicas_reuses_across_scopes(
     with ExitStack() as stack, ThreadPoolExecutor(2) as threads:
         flags = flags.format(folder).split()
         upstreams = [stack.enter_context(start(models["full"], *flags)) for _ in range(servers)]
-        pair = list(replicas(stack, *upstreams))
+        pair, store = list(replicas(stack, *upstreams)), Redis(port=redis.port)
 
         def guess(own_seed):
             own = random.Random(own_seed)
@@ -360,7 +361,9 @@ def test_no_mix_of_scopes_restores_and_lost_replicas_reuses_across_scopes(
             for replica, name in zip(pair, ("first", "second"), strict=True):
                 replica.plug(fault not in (name, "both"))
             if fault == "flush":
-                Redis(port=redis.port).flushall()
+                store.flushall()
+            for key in store.scan_iter("*:replica:*"):  # so that lost leases lapse as hastily
+                store.expire(key, 2)
             for one in under_way:
                 one.result()
             for _ in range(6):
