@@ -7,8 +7,8 @@ import orjson
 import uvloop
 from aiohttp import web
 
-from engine.errors import Json
-from engine.web import DONE, event, json_response
+from engine.protocol.errors import Json
+from engine.protocol.web import DONE, event, json_response
 
 PROPS = {"default_generation_settings": {"n_ctx": 2**20}, "total_slots": 2000, "chat_template": ""}
 USAGE = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}

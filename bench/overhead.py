@@ -20,10 +20,10 @@ import uvloop
 from bench import replay, servers
 from bench.servers import Server
 from bench.workloads import Setup
-from engine.cache.blocks import BlockHash
-from engine.cache.events import CacheEvent
-from engine.errors import Json
-from gateway.state.index import Index, Sighting
+from engine.protocol.blocks import BlockHash
+from engine.protocol.errors import Json
+from engine.protocol.events import CacheEvent
+from gateway.state.index import Index, RemoteMatches
 
 CHAT = "/v1/chat/completions"
 DIALECTS: dict[str, tuple[str, str, Json]] = {
@@ -122,7 +122,7 @@ def lookup_microseconds(blocks: int) -> float:
     index, held = Index(), [BlockHash(os.urandom(16)) for _ in range(blocks)]
     index.change("worker", CacheEvent("disk", "hold", held))
     prompt = held[:400] + [BlockHash(os.urandom(16)) for _ in range(70)]
-    return timeit(lambda: index.match(prompt, ["worker"], Sighting()), number=10_000) * 100
+    return timeit(lambda: index.match(prompt, ["worker"], RemoteMatches()), number=10_000) * 100
 
 
 def table(_: Setup) -> Iterator[str]:

@@ -26,7 +26,7 @@ from typing import Any
 
 import aiohttp
 
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 Messages = list[dict[str, str]]
 WORDS_PER_TOKEN = 0.66

@@ -16,11 +16,11 @@ from statistics import median
 from bench import servers, tools
 from bench.servers import Server
 from bench.workloads import Setup
-from engine.cache.blocks import root_hash
-from engine.cache.disk import DiskTier
+from engine.cache.stores.disk import DiskTier
 from engine.cache.tiers import entries
-from engine.errors import Json
-from engine.tokens import as_tokens
+from engine.protocol.blocks import root_hash
+from engine.protocol.errors import Json
+from engine.protocol.tokens import as_tokens
 from tests.support import tiny_bert, tiny_models
 
 CHAT = "/v1/chat/completions"

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
-from engine.cache.blocks import BlockHash, Chain
-from engine.cache.events import CacheEvent
+from engine.protocol.blocks import BlockHash, Chain
+from engine.protocol.events import CacheEvent
 from gateway.backends.load import Load
 from gateway.routing import planner
-from gateway.state.index import Holder, Index, Sighting, common_blocks
+from gateway.state.index import Holder, Index, RemoteMatches, common_blocks
 
 BLOCK_TOKENS = 512
 TOTAL_TOKENS = 32_000_000
@@ -96,7 +96,7 @@ def simulate(
         now = request.time
         while running and running[0][0] <= now:
             backends[heapq.heappop(running)[2]].load.end(0)
-        matches = index.match(request.blocks, names, Sighting())
+        matches = index.match(request.blocks, names, RemoteMatches())
         # A trace has no roles. At most its first block, the system prompt, is seen before a turn.
         is_opening = max(matches.values(), default=0) <= 1
         options = [

@@ -15,7 +15,7 @@ from pathlib import Path
 from bench import replay, servers, tools
 from bench.servers import Server
 from bench.workloads import OURS, Contender, Setup, race, tokens_and_seconds
-from engine import machine
+from engine.protocol import machine
 
 ROUTER = "sglang-router"
 PEOPLE = [f"person-{number}" for number in range(10)]

@@ -9,10 +9,10 @@ import sys
 
 import uvloop
 
-from engine.errors import StartupError
 from engine.llama.context import LlamaError
+from engine.protocol.errors import StartupError
+from engine.protocol.settings import WorkerSettings
 from engine.server.app import serve
-from engine.settings import WorkerSettings
 
 
 async def main() -> None:

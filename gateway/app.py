@@ -9,25 +9,27 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from engine.errors import StartupError
-from engine.settings import MAX_BODY_BYTES
-from engine.web import json_response
-from gateway import dialects, models, warming
-from gateway.access import USER, Access, require_admin
+from engine.protocol.errors import StartupError
+from engine.protocol.settings import MAX_BODY_BYTES
+from engine.protocol.web import json_response
+from gateway import dialects
+from gateway.auth.keys import Keyring
+from gateway.backends import registry as models
 from gateway.backends.fleet import Fleet
-from gateway.calls import Call
-from gateway.config import Settings
+from gateway.config.settings import Settings
 from gateway.dialects.base import Dialect, ModelCard
-from gateway.inspection import Inspection
-from gateway.intake import Intake
-from gateway.keys import Keyring
+from gateway.http import warming
+from gateway.http.access import USER, Access, require_admin
+from gateway.http.inspection import Inspection
+from gateway.http.passthrough import Passthrough
+from gateway.http.relay import Relay
 from gateway.observe.dashboard import Dashboard
 from gateway.observe.journal import Journal
 from gateway.observe.metrics import Metrics
-from gateway.passthrough import Passthrough
-from gateway.relay import Relay
-from gateway.routing.attempts import Attempts
+from gateway.request.calls import Call
 from gateway.routing.dispatcher import Dispatcher
+from gateway.routing.intake import Intake
+from gateway.routing.retries import Retries
 from gateway.state.opening import State
 from gateway.tasks import Tasks
 
@@ -49,11 +51,11 @@ class Gateway:
         self._state = State(settings)
         self.redis, self.index = self._state.redis, self._state.index
         self.fleet = Fleet(settings, self._state, self.keyring)
-        self._models = models.Models(settings, self.fleet)
+        self._models = models.Registry(settings, self.fleet)
         self.dispatcher = Dispatcher(
             self.fleet, self._models, self.index, self._state.ledger, settings.max_queue
         )
-        self._attempts = attempts = Attempts(self.dispatcher, self._models, self.fleet)
+        self._attempts = attempts = Retries(self.dispatcher, self._models, self.fleet)
         self._metrics = Metrics(self.fleet, self.dispatcher, self.redis)
         self.journal = Journal(self._metrics.observe_gap)
         self.journal.listeners.append(self._metrics.count)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engine.cache.blocks import BlockHash
 from engine.llama.context import Context
-from engine.tokens import NO_TOKENS, Tokens, common_prefix
+from engine.protocol.blocks import BlockHash
+from engine.protocol.tokens import NO_TOKENS, Tokens, common_prefix
 
 
 @dataclass(eq=False)

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from engine.cache.blocks import BlockHash, chain
-from engine.cache.catalog import Entry
-from engine.cache.events import CacheEvent, Publish
 from engine.cache.pool import Pool, Slot
+from engine.cache.stores.catalog import Entry
 from engine.cache.tiers import Stored, Tiers, entries
 from engine.llama.context import Context
-from engine.tokens import Tokens
+from engine.protocol.blocks import BlockHash, chain
+from engine.protocol.events import CacheEvent, Publish
+from engine.protocol.tokens import Tokens
 
 
 class RestoreError(Exception):

@@ -5,11 +5,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import dropwhile
 from typing import NamedTuple, TypeVar
 
-from engine.cache.blocks import BLOCK_TOKENS, BlockHash, chain
-from engine.cache.catalog import Catalog, Entry
-from engine.cache.disk import DiskTier
-from engine.cache.ram import RamTier
-from engine.tokens import Tokens
+from engine.cache.stores.catalog import Catalog, Entry
+from engine.cache.stores.disk import DiskTier
+from engine.cache.stores.ram import RamTier
+from engine.protocol.blocks import BLOCK_TOKENS, BlockHash, chain
+from engine.protocol.tokens import Tokens
 
 T = TypeVar("T")
 

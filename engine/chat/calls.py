@@ -8,7 +8,7 @@ from engine.chat.deltas import Deltas
 from engine.chat.formats import ToolFormat, steps
 from engine.chat.request import TOOL_NAME
 from engine.chat.scanner import SPACE, MalformedError, Reading, Scanner, words
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 CALL_ID = re.compile(r"[\w-]+")
 

@@ -11,7 +11,7 @@ from engine.chat.reply import ReplyShape, Start
 from engine.chat.request import ChatRequest, Message, invalid
 from engine.chat.template import ChatTemplate
 from engine.chat.variables import template_variables
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 # Marks control-token text in the strings of a JSON value, so that it is tokenized as plain text.
 Quote = Callable[[Any], Any]

@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from engine.chat import limits
-from engine.errors import RequestError
+from engine.protocol.errors import RequestError
 
 
 class Constraint:

@@ -3,7 +3,7 @@
 import secrets
 from itertools import groupby
 
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 
 class Deltas:

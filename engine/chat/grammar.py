@@ -7,7 +7,7 @@ from engine.chat.formats import ToolFormat, steps
 from engine.chat.lark import Lark
 from engine.chat.reply import ReplyShape, Start
 from engine.chat.request import invalid
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 LINE_BREAKS = r"/\n{1,2}/?"
 CALL_ID = "/[a-zA-Z0-9]{9}/"

@@ -8,7 +8,7 @@ from typing import Any
 from engine.chat import limits, schemas
 from engine.chat.constraints import too_large
 from engine.chat.scanner import words
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 JSON_OPTIONS = {
     # Room to indent, but too little for a weak model to fill its reply with whitespace.

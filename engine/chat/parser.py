@@ -6,7 +6,7 @@ from engine.chat.deltas import Deltas
 from engine.chat.formats import Thinking, ToolFormat
 from engine.chat.reply import ReplyShape, Start
 from engine.chat.scanner import SPACE, Reading, Scanner
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 
 class ReplyParser:

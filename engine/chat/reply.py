@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from engine.chat.formats import CHANNELS, Thinking, ToolFormat
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 
 class Start(Enum):

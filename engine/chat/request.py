@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from engine.chat import limits, schemas
-from engine.errors import Json, RequestError
-from engine.options import MAX_MESSAGES
+from engine.protocol.errors import Json, RequestError
+from engine.protocol.options import MAX_MESSAGES
 
 TOOL_NAME = re.compile(r"[\w.:/-]+")
 TEXT_FIELDS = {

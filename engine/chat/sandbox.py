@@ -20,7 +20,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from engine.chat import limits
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 DEADLINE = "render deadline"  # not an identifier, so no template can name it
 DICT_METHODS = frozenset(dir(dict))

@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from engine.chat import limits
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 TYPE_NAMES = {
     str: "string",

@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 
 from engine.chat import sandbox
 from engine.chat.formats import THINKING, TOOL_FORMATS, ToolFormat
-from engine.errors import Json, RequestError, StartupError
+from engine.protocol.errors import Json, RequestError, StartupError
 
 NAME, KEY, VALUE, TEXT, CALL_ID = (
     "trial_tool",

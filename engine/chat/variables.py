@@ -17,7 +17,7 @@ from engine.chat.arguments.plain_json import JsonArguments
 from engine.chat.formats import CHANNELS, MISTRAL
 from engine.chat.request import ChatRequest, Function, Message, ToolCall
 from engine.chat.template import ChatTemplate
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 OURS = frozenset({"messages", "tools", "add_generation_prompt"})
 THINKING_DROPPERS = ("clear_thinking", "drop_thinking", "truncate_history_thinking")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from engine.llama import library
 from engine.llama.model import Model
-from engine.tokens import Logits, Tokens
+from engine.protocol.tokens import Logits, Tokens
 
 WHOLE_STATE = 0
 PARTIAL_STATE = 1  # only what cannot be cut into blocks: window layers and recurrent state

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import RequestError
 from engine.llama.model import Model
 from engine.llama.samplers import Gbnf
 from engine.llama.vocabulary import Vocabulary
+from engine.protocol.errors import RequestError
 
 MAX_GRAMMAR_SECONDS = 2.0  # of processor time, to compile a grammar or to follow it by one token
 

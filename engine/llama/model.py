@@ -5,9 +5,9 @@ from pathlib import Path
 
 import llama_cpp as llama
 
-from engine.errors import StartupError
 from engine.llama import library
 from engine.llama.vocabulary import Vocabulary
+from engine.protocol.errors import StartupError
 
 
 class Model:

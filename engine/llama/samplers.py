@@ -10,11 +10,11 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import RequestError
 from engine.llama import library
 from engine.llama.vocabulary import Vocabulary
-from engine.options import SamplingOptions
-from engine.tokens import Logits, Tokens
+from engine.protocol.errors import RequestError
+from engine.protocol.options import SamplingOptions
+from engine.protocol.tokens import Logits, Tokens
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 MIROSTAT_SAMPLE_SIZE = 100

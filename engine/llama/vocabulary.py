@@ -6,7 +6,7 @@ from functools import cached_property
 import llama_cpp as llama
 import numpy as np
 
-from engine.tokens import Tokens, as_tokens
+from engine.protocol.tokens import Tokens, as_tokens
 
 CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 

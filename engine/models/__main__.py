@@ -8,8 +8,8 @@ import signal
 import sys
 from pathlib import Path
 
-from engine.errors import StartupError
 from engine.models.resolve import resolve
+from engine.protocol.errors import StartupError
 
 
 def main() -> None:

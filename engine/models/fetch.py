@@ -3,15 +3,15 @@
 from contextlib import suppress
 from pathlib import Path
 
-from engine.errors import StartupError
 from engine.models import hub, quants
 from engine.models.convert import convert
 from engine.models.convert.refusal import UnconvertibleError
 from engine.models.names import HubName, shards
-from engine.models.shelf import CONVERTED_QUANT, Shelf
+from engine.models.repo_folder import CONVERTED_QUANT, RepoFolder
+from engine.protocol.errors import StartupError
 
 
-def fetch(name: HubName, shelf: Shelf) -> Path:
+def fetch(name: HubName, folder: RepoFolder) -> Path:
     try:
         repo = hub.Repo(name)
     except hub.HubUnreachableError:
@@ -20,12 +20,12 @@ def fetch(name: HubName, shelf: Shelf) -> Path:
         raise
     if first := quants.choose(name, repo.files):
         path, *_ = [repo.download(str(shard)).absolute() for shard in shards(first)]
-        shelf.remember_download(path)
+        folder.remember_download(path)
         return path
     try:
-        if not shelf.accepts_conversion:
+        if not folder.accepts_conversion:
             raise UnconvertibleError(f"conversion makes only {CONVERTED_QUANT}, not {name.quant}")
-        return shelf.convert_once(lambda target: convert(repo, target))
+        return folder.convert_once(lambda target: convert(repo, target))
     except UnconvertibleError as error:
         raise StartupError(
             f"{name.repo} has no GGUF file and cannot be converted: {error}. Use a GGUF repo of "

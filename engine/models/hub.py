@@ -9,8 +9,8 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import TensorInfo, httpx  # type: ignore[attr-defined]
 
-from engine.errors import StartupError
 from engine.models.names import HubName
+from engine.protocol.errors import StartupError
 
 LISTING_TIMEOUT_SECONDS = 20
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import TypeVar
 from urllib.parse import unquote
 
-from engine.errors import StartupError
+from engine.protocol.errors import StartupError
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)
 

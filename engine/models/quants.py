@@ -3,8 +3,8 @@
 import re
 from pathlib import PurePosixPath
 
-from engine.errors import StartupError
 from engine.models.names import HubName, model_stem, models_among, shards
+from engine.protocol.errors import StartupError
 
 # The first two are llama-server's defaults. The rest are near them in size and quality.
 PREFERRED = ["Q4_K_M", "Q8_0", "Q5_K_M", "Q4_K_S", "Q4_K_XL", "Q6_K", "IQ4_XS", "Q4_0", "MXFP4"]

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from engine.errors import StartupError
 from engine.models.names import hub_name, local_path
-from engine.models.shelf import Shelf
+from engine.models.repo_folder import RepoFolder
+from engine.protocol.errors import StartupError
 
 
 def resolve(spec: str, cache_dir: Path) -> Path:
@@ -13,13 +13,13 @@ def resolve(spec: str, cache_dir: Path) -> Path:
         return path
     name = hub_name(spec)
     assert name is not None
-    shelf = Shelf(name, cache_dir.expanduser().absolute())
+    folder = RepoFolder(name, cache_dir.expanduser().absolute())
     try:
-        if path := shelf.find():
+        if path := folder.find():
             return path
         # Imported late: its libraries take longer to load than all the rest of a warm start.
         from engine.models.fetch import fetch
 
-        return fetch(name, shelf)
+        return fetch(name, folder)
     except OSError as error:
         raise StartupError(f"Cannot store {name.repo}: {error}") from error

@@ -13,16 +13,16 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from engine import worker as workers
-from engine.drain import Drain
-from engine.errors import RequestError
+from engine.protocol.drain import Drain
+from engine.protocol.errors import RequestError
+from engine.protocol.settings import MAX_BODY_BYTES, WorkerSettings
+from engine.protocol.web import json_response
 from engine.server.embeddings import Embeddings
 from engine.server.feed import Feed
 from engine.server.generation import Generation
 from engine.server.inspection import Inspection
 from engine.server.submission import Submitter
-from engine.settings import MAX_BODY_BYTES, WorkerSettings
-from engine.web import json_response
+from engine.worker import worker as workers
 
 
 async def serve(settings: WorkerSettings, until: asyncio.Event) -> None:

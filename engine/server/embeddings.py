@@ -11,15 +11,15 @@ from aiohttp import web
 from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
-from engine import sizing
-from engine.errors import ContextOverflowError, RequestError
-from engine.options import Fields
-from engine.prompts import Prompts
+from engine.chat.prompts import Prompts
+from engine.protocol.errors import ContextOverflowError, RequestError
+from engine.protocol.options import Fields
+from engine.protocol.tokens import Tokens
+from engine.protocol.web import json_response, read_json
 from engine.server import inspection
 from engine.server.submission import split_prompts
-from engine.tokens import Tokens
-from engine.web import json_response, read_json
-from engine.worker import Loaded
+from engine.worker import sizing
+from engine.worker.worker import Loaded
 
 MAX_INPUTS = 2048
 DEFAULT_CONTEXT = 8192  # a text is one batch, whose attention mask grows with its square

@@ -5,10 +5,10 @@ import asyncio
 import orjson
 from aiohttp import web
 
-from engine.cache.blocks import BlockHash, pack
-from engine.cache.catalog import Catalog
-from engine.cache.disk import DiskTier
-from engine.cache.events import CacheEvent
+from engine.cache.stores.catalog import Catalog
+from engine.cache.stores.disk import DiskTier
+from engine.protocol.blocks import BlockHash, pack
+from engine.protocol.events import CacheEvent
 from engine.server.mailbox import Mailbox
 
 MAX_BACKLOG = 100_000

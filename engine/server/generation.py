@@ -7,18 +7,18 @@ from contextlib import aclosing
 
 from aiohttp import web
 
-from engine.decoding.job import Finished, Job, Progress, Report
-from engine.decoding.reply import Piece
-from engine.drain import Drain
-from engine.errors import Json, RequestError
+from engine.protocol.drain import Drain
+from engine.protocol.errors import Json, RequestError
+from engine.protocol.settings import PIN_HEADER, SCOPE_HEADER
+from engine.protocol.web import event, json_response, read_json
+from engine.sampling.reply import Piece
+from engine.scheduler.job import Finished, Job, Progress, Report
 from engine.server.mailbox import Mailbox
 from engine.server.shapes.base import Shape
 from engine.server.shapes.native import NativeShape
 from engine.server.shapes.openai import ChatShape, TextShape
 from engine.server.submission import Submission, Submitter
-from engine.settings import PIN_HEADER, SCOPE_HEADER
-from engine.web import event, json_response, read_json
-from engine.worker import Worker
+from engine.worker.worker import Worker
 
 # Each write wakes three processes that compete with decoding for cores, so tokens that come faster
 # than anyone can see are sent together.
@@ -90,7 +90,7 @@ class Generation:
 
         def post(job: Job, report: Report) -> None:
             if isinstance(report, Piece):
-                mailbox.post((job, report), can_wait=can_wait if job.usage.generated > 1 else 0)
+                mailbox.post((job, report), can_wait=can_wait if job.stats.generated > 1 else 0)
             elif wants_progress or not isinstance(report, Progress):
                 mailbox.post((job, report))
 
@@ -111,6 +111,6 @@ class Generation:
 
     def _prepare_next_turn(self, shape: ChatShape, body: Json, scope: str) -> None:
         job = shape.jobs[0]
-        if job.reply and job.may_reuse and not (job.is_deterministic or job.usage.truncated):
+        if job.reply and job.may_reuse and not (job.is_deterministic or job.stats.truncated):
             next_form = self._submitter.next_form
             self._worker.loop.when_idle(lambda: next_form(body, shape.message(job), job, scope))

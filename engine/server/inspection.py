@@ -8,15 +8,15 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine.errors import Json
+from engine.chat.prompts import Prompts
 from engine.llama import library
-from engine.options import Fields, GenerationOptions
-from engine.prompts import Prompts
+from engine.protocol.errors import Json
+from engine.protocol.options import Fields, GenerationOptions
+from engine.protocol.settings import SCOPE_HEADER
+from engine.protocol.tokens import Tokens
+from engine.protocol.web import json_response, read_json
 from engine.server.submission import Submitter, split_prompts
-from engine.settings import SCOPE_HEADER
-from engine.tokens import Tokens
-from engine.web import json_response, read_json
-from engine.worker import Loaded, Worker
+from engine.worker.worker import Loaded, Worker
 
 BOOT = secrets.token_hex(4)  # tells the gateway that this is a new process
 

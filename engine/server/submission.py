@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from engine.cache.blocks import root_hash
 from engine.chat import Chat, Constraints, Turn, json_grammar
-from engine.decoding.gbnf import Grammar, GrammarProcess
-from engine.decoding.job import Job
-from engine.decoding.reply import Reply
-from engine.decoding.sampling import Sampler
-from engine.errors import ContextOverflowError, Json, RequestError
-from engine.infill import InfillRequest, infill_prompt
+from engine.chat.infill import InfillRequest, infill_prompt
+from engine.chat.prompts import Prompts
 from engine.llama.model import Model
-from engine.options import MAX_CHOICES, GenerationOptions
-from engine.prompts import Prompts
-from engine.tokens import Tokens, common_prefix, fit_prompt, kept_tokens
-from engine.worker import Worker
+from engine.protocol.blocks import root_hash
+from engine.protocol.errors import ContextOverflowError, Json, RequestError
+from engine.protocol.options import MAX_CHOICES, GenerationOptions
+from engine.protocol.tokens import Tokens, common_prefix, fit_prompt, kept_tokens
+from engine.sampling.gbnf import Grammar, GrammarProcess
+from engine.sampling.reply import Reply
+from engine.sampling.sampler import Sampler
+from engine.scheduler.job import Job
+from engine.worker.worker import Worker
 
 # The GGUF keys under `general.sampling` that set a model's own defaults, and our names for them.
 MODEL_DEFAULTS = {
@@ -92,7 +92,7 @@ class Submitter:
         prompt = self.infill_tokens(body, room=self._context * 3 // 4) if must_cut else whole
         submission = self._for_prompts([prompt], body, options, scope)
         for job in submission.jobs:
-            job.usage.truncated = must_cut
+            job.stats.truncated = must_cut
         return submission
 
     def infill_tokens(self, body: Json, room: int | None = None) -> Tokens:
@@ -124,7 +124,7 @@ class Submitter:
                 keep = kept_tokens(prompt, options.n_keep, self.vocabulary.adds_bos)
             fitted = fit_prompt(prompt, self._context, keep)
             for job in self._jobs(fitted, options, scope, keep, grammar):
-                job.choice, job.usage.truncated = len(jobs), len(fitted) < len(prompt)
+                job.choice, job.stats.truncated = len(jobs), len(fitted) < len(prompt)
                 jobs.append(job)
         return Submission(options, jobs)
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from engine.cache.blocks import BlockHash
-from engine.cache.events import CacheEvent
-from gateway.backends.placement import Placement
-from gateway.lru import Lru
+from cachetools import LRUCache
+
+from engine.protocol.blocks import BlockHash
+from engine.protocol.events import CacheEvent
+from gateway.backends.attempt import Placement
 from gateway.state.index import Holder, Index, Matches
 
 BELIEVED_BLOCKS = 16_384  # about what llama-server's default RAM cache holds of a small model
@@ -16,7 +17,7 @@ class Affinity:
     def __init__(self, owner: str, index: Index) -> None:
         self._holder = Holder(owner, "server")
         self._index = index
-        self._believed = Lru[BlockHash, None](BELIEVED_BLOCKS)
+        self._believed = LRUCache[BlockHash, None](BELIEVED_BLOCKS + 1)
 
     def usable(self, matches: Matches) -> Matches:
         return {holder: count for holder, count in matches.items() if holder == self._holder}
@@ -30,8 +31,10 @@ class Affinity:
         try:
             yield
         finally:
-            # Heads are touched last, so that they are forgotten last.
-            if gone := [
-                old for block in reversed(blocks) for old in self._believed.put(block, None)
-            ]:
+            gone = []
+            for block in reversed(blocks):  # heads are touched last, so they are forgotten last
+                self._believed[block] = None
+                if len(self._believed) > BELIEVED_BLOCKS:
+                    gone.append(self._believed.popitem()[0])
+            if gone:
                 self._index.change(owner, CacheEvent(place, "drop", gone))

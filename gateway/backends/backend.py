@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from engine.errors import Json
+from engine.protocol.errors import Json
 from gateway.backends.client import Client
 from gateway.backends.load import Load
 from gateway.backends.profile import Profile, digest

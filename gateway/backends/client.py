@@ -12,7 +12,7 @@ import aiohttp
 import orjson
 from aiohttp.abc import AbstractResolver, ResolveResult
 
-from engine.errors import ContextOverflowError, Json, RequestError
+from engine.protocol.errors import ContextOverflowError, Json, RequestError
 
 CONNECT_SECONDS = 5
 CLOSE_SECONDS = 1

@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from engine.errors import Json, RequestError
+from engine.protocol.errors import Json, RequestError
+from gateway.auth.keys import Keyring, User
+from gateway.backends.attempt import Placement
 from gateway.backends.backend import Backend
-from gateway.backends.placement import Placement
-from gateway.calls import Call
-from gateway.keys import Keyring, User
+from gateway.request.calls import Call
 from gateway.state.fingerprint import Fingerprint
 from gateway.state.index import Matches
 from gateway.state.opening import State

@@ -9,19 +9,19 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from engine.errors import StartupError
+from engine.protocol.errors import StartupError
+from gateway.auth.keys import Keyring
 from gateway.backends.addresses import may_change, resolve
 from gateway.backends.backend import Backend
 from gateway.backends.client import Client
 from gateway.backends.driver import Surroundings
 from gateway.backends.drivers import Drivers
 from gateway.backends.endpoint import Endpoint
-from gateway.backends.llama_server.router import Router
+from gateway.backends.llama_server.swapping import ModelSwapper
 from gateway.backends.profile import Profile
 from gateway.backends.worker.planning import plan_workers
 from gateway.backends.worker.supervisor import Supervisor
-from gateway.config import Settings, Upstream
-from gateway.keys import Keyring
+from gateway.config.settings import Settings, Upstream
 from gateway.state.opening import State
 from gateway.tasks import Tasks
 
@@ -40,7 +40,7 @@ class Fleet:
         self._index = state.index
         self._drivers = Drivers(Surroundings(state, keyring, lambda: self.backends))
         self._upstreams: dict[Upstream, Watched] = {}
-        self._routers: dict[Endpoint, Router] = {}
+        self._routers: dict[Endpoint, ModelSwapper] = {}
         self._tasks = Tasks()
 
     @property
@@ -71,7 +71,7 @@ class Fleet:
             return not self.supervisors[backend.name].is_failing
         return any(endpoint.is_probing for endpoint in self._endpoints_of(backend))
 
-    def router_of(self, backend: Backend) -> Router:
+    def router_of(self, backend: Backend) -> ModelSwapper:
         return self._routers[self._endpoints_of(backend)[0]]
 
     @asynccontextmanager
@@ -122,7 +122,7 @@ class Fleet:
 
         endpoint = Endpoint(name, client, make_backend, self._index, lambda: self.on_change())
         self.endpoints.append(endpoint)
-        self._routers[endpoint] = Router(endpoint)
+        self._routers[endpoint] = ModelSwapper(endpoint)
         return endpoint, self._tasks.spawn(endpoint.watch())
 
     def _retire(self, endpoint: Endpoint, watching: asyncio.Task[None]) -> None:

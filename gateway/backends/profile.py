@@ -8,8 +8,8 @@ from typing import Any, Literal
 import orjson
 from xxhash import xxh3_128_hexdigest
 
-from engine.errors import Json, RequestError
 from engine.models.names import model_stem
+from engine.protocol.errors import Json, RequestError
 from gateway.backends.client import BackendError, Client, ForbiddenError, NotJsonError, StaleError
 
 ASSUMED_SLOTS = 4

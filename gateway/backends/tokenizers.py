@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 import orjson
+from cachetools import LRUCache
 from xxhash import xxh3_128_digest
 
-from engine.errors import Json, RequestError
-from engine.settings import SCOPE_HEADER
-from engine.tokens import NO_TOKENS, Tokens, as_tokens
+from engine.protocol.errors import Json, RequestError
+from engine.protocol.settings import SCOPE_HEADER
+from engine.protocol.tokens import NO_TOKENS, Tokens, as_tokens
 from gateway.backends.client import Client
-from gateway.conversation import has_media, text_of
-from gateway.lru import Lru
+from gateway.request.conversation import has_media, text_of
 
 REMEMBERED_TOKENS = 4_000_000
 SAMPLE_CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
@@ -41,7 +42,7 @@ class SegmentTokenizer:
 
     def __init__(self, post: Post) -> None:
         self._post = post
-        self._segments = Lru[bytes, Tokens](REMEMBERED_TOKENS)
+        self._segments = LRUCache[bytes, Tokens](REMEMBERED_TOKENS, lambda part: len(part) + 64)
         self._splitters: dict[str, int] | None = None
 
     async def tokens(self, body: Json, scope: str) -> Tokens:
@@ -72,7 +73,8 @@ class SegmentTokenizer:
                 return await self._tokenize(text, add_special=True)
             for n, tokens in zip(new, parts, strict=True):
                 found[n] = tokens
-                self._segments.put(keys[n], tokens.copy(), len(tokens) + 64)
+                with suppress(ValueError):  # larger than the whole cache
+                    self._segments[keys[n]] = tokens.copy()
         return np.concatenate([NO_TOKENS, *(tokens for tokens in found if tokens is not None)])
 
     async def _tokenize(self, text: str, *, add_special: bool) -> Tokens:

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import uvloop
 
-from engine.errors import StartupError
+from engine.protocol.errors import StartupError
 from gateway.cli import admin, doctor, serve
 from gateway.cli.flags import Parser
 

@@ -7,16 +7,18 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from engine.cache.catalog import Catalog
-from engine.cache.disk import DiskTier
-from engine.errors import RequestError, StartupError
-from gateway import config, keys, warming
+from engine.cache.stores.catalog import Catalog
+from engine.cache.stores.disk import DiskTier
+from engine.protocol.errors import RequestError, StartupError
+from gateway.auth import keys
 from gateway.backends.client import BackendError, Client
 from gateway.backends.llama_server import advice
 from gateway.cli.doctor import visiting
 from gateway.cli.flags import Commands, command, settings_of
 from gateway.cli.summary import size
-from gateway.config import Settings, Upstream
+from gateway.config import loading
+from gateway.config.settings import Settings, Upstream
+from gateway.http import warming
 
 DEFAULT_CONFIG = Path("warmslot.toml")
 ADVICE_SECONDS = 8
@@ -60,7 +62,7 @@ async def add_key(arguments: argparse.Namespace) -> None:
     except OSError as error:
         raise StartupError(f"Cannot write {file}: {error.strerror}") from None
     print(f"Added to {file}. The key cannot be shown again.", file=sys.stderr, flush=True)
-    for line in await _cost_of_keys(config.load(file, {})):
+    for line in await _cost_of_keys(loading.load(file, {})):
         print(line, file=sys.stderr)
 
 

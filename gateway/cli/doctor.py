@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import permutations
 
-from engine.errors import StartupError
 from engine.models.names import local_path
+from engine.protocol.errors import StartupError
+from gateway.auth.keys import Keyring
 from gateway.backends.fleet import Fleet
 from gateway.backends.llama_server import advice
 from gateway.backends.llama_server.driver import LlamaServerDriver
 from gateway.cli.flags import Commands, command, settings_of
-from gateway.config import Settings
-from gateway.keys import Keyring
+from gateway.config.settings import Settings
 from gateway.state.opening import State
 
 

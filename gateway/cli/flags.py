@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from engine.errors import StartupError
-from gateway import config
-from gateway.config import Settings
+from engine.protocol.errors import StartupError
+from gateway.config import loading
+from gateway.config.settings import Settings
 
 Run = Callable[[argparse.Namespace], Awaitable[None]]
 
@@ -59,7 +59,7 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
     flags = {
         name: value for name, value in vars(arguments).items() if name in Settings.model_fields
     }
-    return config.load(arguments.config, flags)
+    return loading.load(arguments.config, flags)
 
 
 def _flag(setting: str) -> str:

@@ -14,13 +14,13 @@ from typing import Any
 
 from aiohttp import web
 
-from engine.errors import StartupError
+from engine.protocol.errors import StartupError
 from gateway.app import Gateway
 from gateway.backends.worker.planning import plan_workers
 from gateway.backends.worker.supervisor import Supervisor
 from gateway.cli.flags import Commands, command, settings_of
 from gateway.cli.summary import summary
-from gateway.config import Settings
+from gateway.config.settings import Settings
 
 WORKER_SETTINGS = (
     "model", "host", "port", "api_key", "threads", "slots", "gpu_layers", "ctx", "kv_tokens",

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Protocol
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine.errors import Json, RequestError
-from gateway.calls import Call
+from engine.protocol.errors import Json, RequestError
+from gateway.request.calls import Call
 
 
 class Dialect(ABC):

@@ -5,8 +5,8 @@ from abc import abstractmethod
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine.errors import Json
-from engine.web import json_response, read_json
+from engine.protocol.errors import Json
+from engine.protocol.web import json_response, read_json
 from gateway.dialects.base import Dialect, Service
 from gateway.dialects.chat_reply import Block, Transcript
 

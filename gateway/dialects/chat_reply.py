@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 import orjson
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
-from engine.errors import Json, RequestError
-from engine.options import Count
+from engine.protocol.errors import Json, RequestError
+from engine.protocol.options import Count
 
 Kind = Literal["thinking", "text", "call"]
 Milliseconds = Annotated[float, Field(ge=-1, le=1e12)]
@@ -25,7 +25,7 @@ class BackendReply(BaseModel):
             raise RequestError(f"The backend's reply is malformed: {problem}", status=502) from None
 
 
-class Usage(BaseModel):
+class TokenCounts(BaseModel):
     prompt_tokens: Count = 0
     completion_tokens: Count = 0
     cached_tokens: Count = Field(
@@ -48,7 +48,7 @@ class Row(BaseModel):
 
 class Vectors(BackendReply):
     data: list[Row] = Field(min_length=1)
-    usage: Usage = Usage()
+    usage: TokenCounts = TokenCounts()
 
 
 class _CallDelta(BaseModel):
@@ -77,7 +77,7 @@ class _Chunk(BackendReply):
     logprobs: list[Json] | None = _at("choices.0.logprobs.content")
     finish_reason: str | None = _at("choices.0.finish_reason")
     stop_word: str | None = _at("choices.0.stopping_word")
-    usage: Usage | None = None
+    usage: TokenCounts | None = None
     timings: Timings | None = None
 
 
@@ -115,14 +115,14 @@ class Transcript:
         self.stop_word = ""
         self.is_cut_short = False
         self.timings: Timings | None = None
-        self._usage: Usage | None = None
+        self._usage: TokenCounts | None = None
         self._calls: dict[int, Block] = {}
 
     @property
-    def usage(self) -> Usage:
+    def usage(self) -> TokenCounts:
         """Until the last chunk, and on llama.cpp's own routes, only the timings have the counts."""
         timings = self.timings or Timings()
-        return self._usage or Usage.model_construct(
+        return self._usage or TokenCounts.model_construct(
             prompt_tokens=timings.cache_n + timings.prompt_n,
             completion_tokens=timings.predicted_n,
             cached_tokens=timings.cache_n,

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from engine.errors import Json
-from engine.options import Fields, SamplingOptions
+from engine.protocol.errors import Json
+from engine.protocol.options import Fields, SamplingOptions
 
 EXTENSIONS = frozenset(SamplingOptions.model_fields) | {
     "cache_prompt",

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 from aiohttp import web
 
-from engine.errors import Json, RequestError
-from engine.web import event
-from gateway import calls
-from gateway.calls import Call
+from engine.protocol.errors import Json, RequestError
+from engine.protocol.web import event
 from gateway.dialects.base import Dialect, Service
 from gateway.dialects.chat_reply import Vectors
+from gateway.request import calls
+from gateway.request.calls import Call
 
 
 class Completion(Dialect):

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 from aiohttp import web
 
-from engine.errors import Json, RequestError
-from engine.web import DONE, event, json_response
-from gateway import calls
-from gateway.calls import Call
+from engine.protocol.errors import Json, RequestError
+from engine.protocol.web import DONE, event, json_response
 from gateway.dialects.base import Dialect, ModelCard, Service
+from gateway.request import calls
+from gateway.request.calls import Call
 
 
 class Chat(Dialect):

@@ -10,11 +10,11 @@ from itertools import takewhile
 from typing import NamedTuple
 
 import orjson
+from cachetools import LRUCache
 
-from engine.cache.blocks import BlockHash, Chain, link
-from gateway.conversation import SYSTEM_ROLES, Outline
-from gateway.lru import Lru
-from gateway.usage import Usage
+from engine.protocol.blocks import BlockHash, Chain, link
+from gateway.request.conversation import SYSTEM_ROLES, Outline
+from gateway.request.usage import Usage
 
 REMEMBERED_HASHES = 40_000  # about the last 5,000 turns
 THINKING = re.compile(rb"<think>.*?(</think>\s*|\Z)", re.DOTALL)
@@ -57,13 +57,13 @@ class Comparison(NamedTuple):
 
 class History:
     def __init__(self) -> None:
-        self._histories = Lru[BlockHash, Seen](REMEMBERED_HASHES // 4)
-        self._sightings = Lru[BlockHash, None](REMEMBERED_HASHES)
+        self._histories = LRUCache[BlockHash, Seen](REMEMBERED_HASHES // 4)
+        self._seen = LRUCache[BlockHash, None](REMEMBERED_HASHES)
 
     def add_text(self, blocks: Chain) -> int:
         """Remember a raw prompt. Returns how many of its blocks had been seen."""
-        known = len(list(takewhile(self._sightings.__contains__, blocks)))
-        self._sight(*blocks)
+        known = len(list(takewhile(self._seen.__contains__, blocks)))
+        self._see(*blocks)
         return known
 
     def add_chat(self, outline: Outline, model: str, usage: Usage) -> Comparison:
@@ -79,10 +79,10 @@ class History:
         change = self._blurred_match(outline, known, blurred) or self._moved(outline, known, pairs)
 
         for key, new in zip(keys[known:], blurred, strict=True):
-            self._histories.put(key, Seen(new))
-            self._sight(*new)
-        self._sight(*pairs.values())
-        self._histories.put(keys[-1], Seen(hashes, usage.prompt, usage.has_thought))
+            self._histories[key] = Seen(new)
+            self._see(*new)
+        self._see(*pairs.values())
+        self._histories[keys[-1]] = Seen(hashes, usage.prompt, usage.has_thought)
         return Comparison(known, last_known, change)
 
     def _blurred_match(
@@ -91,21 +91,20 @@ class History:
         if outline.roles[known:] == ["user"]:
             return None  # a new question with another number in it is simply new text
         for column, reason in enumerate(BLURS):
-            if alike := sum(hashes[column] in self._sightings for hashes in blurred):
+            if alike := sum(hashes[column] in self._seen for hashes in blurred):
                 return Change(reason, known + alike - 1)
         return None
 
     def _moved(self, outline: Outline, known: int, pairs: dict[int, BlockHash]) -> Change | None:
-        familiar = [n for n, pair in pairs.items() if n > known and pair in self._sightings]
+        familiar = [n for n, pair in pairs.items() if n > known and pair in self._seen]
         if not familiar:
             return None
         is_oldest = known > 0 and all(role in SYSTEM_ROLES for role in outline.roles[1:known])
         is_dropped = is_oldest and familiar[0] == known + 1
         return Change("oldest_dropped" if is_dropped else "edited", familiar[-1])
 
-    def _sight(self, *hashes: BlockHash) -> None:
-        for one in hashes:
-            self._sightings.put(one, None)
+    def _see(self, *hashes: BlockHash) -> None:
+        self._seen.update(dict.fromkeys(hashes))
 
 
 def _pairs(outline: Outline, start: int) -> dict[int, BlockHash]:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from engine.errors import RequestError
+from engine.protocol.errors import RequestError
+from gateway.auth.keys import User
+from gateway.backends.attempt import Placement, Ticket
 from gateway.backends.load import ASSUMED_SPEED
-from gateway.backends.placement import Placement, Ticket
-from gateway.keys import User
 from gateway.observe import misses
 from gateway.observe.history import History
 from gateway.observe.record import Record

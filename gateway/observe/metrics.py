@@ -16,7 +16,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from engine.errors import RequestError
+from engine.protocol.errors import RequestError
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet

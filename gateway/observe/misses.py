@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from engine.cache.blocks import BLOCK_TOKENS
-from gateway.backends.placement import Placement
-from gateway.conversation import Outline
+from engine.protocol.blocks import BLOCK_TOKENS
+from gateway.backends.attempt import Placement
 from gateway.observe.history import THINKING_REMOVED, History
+from gateway.request.conversation import Outline
 
 NEW_TEXT = "new_text"
 FIRST_SEEN = "first_seen"

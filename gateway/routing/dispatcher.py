@@ -7,17 +7,17 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from itertools import islice
 
-from engine.errors import RequestError
+from engine.protocol.errors import RequestError
+from gateway.auth.quotas import Quotas
+from gateway.backends.attempt import Placement, Ticket
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.fleet import Fleet
-from gateway.backends.placement import Placement, Ticket
-from gateway.models import Models
+from gateway.backends.registry import Registry
 from gateway.routing.fair_queue import FairQueue
 from gateway.routing.fingerprints import Fingerprints
-from gateway.routing.quotas import Quotas
-from gateway.routing.siting import Siting, Waiters, speed_of
+from gateway.routing.router import Router, Waiters, speed_of
 from gateway.state.index import Index
 from gateway.state.ledger import Ledger
 
@@ -29,10 +29,10 @@ WAIT_FOR_UPSTREAM_SECONDS = 3
 
 class Dispatcher:
     def __init__(
-        self, fleet: Fleet, models: Models, index: Index, ledger: Ledger, max_queue: int
+        self, fleet: Fleet, models: Registry, index: Index, ledger: Ledger, max_queue: int
     ) -> None:
         self.queue = FairQueue[Ticket](lambda ticket: ticket.model)
-        self.siting = Siting(index)
+        self.siting = Router(index)
         self._fleet = fleet
         self._models = models
         self._index = index
@@ -125,7 +125,7 @@ class Dispatcher:
         alike = (backend for backend in backends if backend.profile.identity == identity)
         owners = {owner for backend in alike for owner in backend.driver.owners()}
         blocks = ticket.fingerprints[identity].blocks
-        ticket.sightings[identity] = await self._index.look_up(blocks, owners)
+        ticket.remote_matches[identity] = await self._index.look_up(blocks, owners)
 
     async def _ask_other_replicas(self, ticket: Ticket) -> None:
         leases = [name for backend in self._fleet.backends for name in backend.driver.leases()]

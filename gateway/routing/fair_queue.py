@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
-from gateway.keys import User
+from gateway.auth.keys import User
 
 T = TypeVar("T")
 

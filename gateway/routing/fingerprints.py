@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 import orjson
+from cachetools import LRUCache
 
-from engine.cache.blocks import BlockHash, Chain, chain, link, root_hash
-from engine.errors import Json, RequestError
-from engine.tokens import Tokens
+from engine.protocol.blocks import BlockHash, Chain, chain, link, root_hash
+from engine.protocol.errors import Json, RequestError
+from engine.protocol.tokens import Tokens
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
-from gateway.calls import Call
-from gateway.conversation import Outline
-from gateway.lru import Lru
+from gateway.request.calls import Call
+from gateway.request.conversation import Outline
 from gateway.state.fingerprint import NO_FINGERPRINT, Fingerprint
 
 REMEMBERED_BLOCKS = 250_000
@@ -36,8 +36,8 @@ class _Known(NamedTuple):
 
 class Fingerprints:
     def __init__(self) -> None:
-        self._known = Lru[BlockHash, _Known](REMEMBERED_BLOCKS)
-        self._homes = Lru[BlockHash, str](REMEMBERED_BLOCKS // 32)
+        self._known = LRUCache[BlockHash, _Known](REMEMBERED_BLOCKS, lambda k: len(k.blocks) + 32)
+        self._homes = LRUCache[BlockHash, str](REMEMBERED_BLOCKS // 32)
         self._learning: dict[BlockHash, asyncio.Task[_Known]] = {}
 
     async def of(
@@ -74,7 +74,7 @@ class Fingerprints:
     def remember(self, call: Call, outline: Outline, backend: Backend, scope: str) -> None:
         """Work out this request's blocks in the background, for the next turn to be found by."""
         if backend.profile.kind == "worker":
-            self._homes.put(link(_root(call, backend, scope), outline.hashes[-1]), backend.owner)
+            self._homes[link(_root(call, backend, scope), outline.hashes[-1])] = backend.owner
             self._learn(call, outline, len(outline.parts) - 1, backend, scope)
 
     def _learn(
@@ -90,7 +90,8 @@ class Fingerprints:
             if tokens is None:
                 return _hashed(root, _stand_in(b"".join(outline.parts[: part + 1])))
             known = _hashed(root, tokens)
-            self._known.put(key, known, len(known.blocks) + 32)
+            with suppress(ValueError):  # larger than the whole cache
+                self._known[key] = known
             return known
 
         if known := self._known.get(key):

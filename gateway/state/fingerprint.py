@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine.cache.blocks import BLOCK_TOKENS, Chain
+from engine.protocol.blocks import BLOCK_TOKENS, Chain
 
 
 @dataclass(frozen=True)

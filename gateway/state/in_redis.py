@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import orjson
 
-from engine.cache.blocks import Chain, pack
-from engine.cache.events import CacheEvent
-from gateway.state.index import Holder, Index, Matches, Sighting
+from engine.protocol.blocks import Chain, pack
+from engine.protocol.events import CacheEvent
+from gateway.state.index import Holder, Index, Matches, RemoteMatches
 from gateway.state.ledger import Elsewhere, Lease, Ledger, Loads
 from gateway.state.redis_link import RedisLink
 
@@ -31,20 +31,22 @@ class RedisIndex(Index):
         self._link.tell("forget", owner)
         self._changed.pop(owner, None)
 
-    async def look_up(self, blocks: Chain, owners: Collection[str]) -> Sighting:
+    async def look_up(self, blocks: Chain, owners: Collection[str]) -> RemoteMatches:
         version = self._link.written
         found = await self._link.ask("match", pack(blocks), list(owners)) if blocks else None
         if found is None:
-            return Sighting()
-        return Sighting({Holder(owner, place): count for owner, place, count in found}, version)
+            return RemoteMatches()
+        return RemoteMatches(
+            {Holder(owner, place): count for owner, place, count in found}, version
+        )
 
-    def match(self, blocks: Chain, owners: Collection[str], sighting: Sighting) -> Matches:
+    def match(self, blocks: Chain, owners: Collection[str], remote: RemoteMatches) -> Matches:
         def is_newer_here(holder: Holder) -> bool:
-            return self._changed.get(holder.owner, {}).get(holder.place, 0) > sighting.version
+            return self._changed.get(holder.owner, {}).get(holder.place, 0) > remote.version
 
-        local = super().match(blocks, owners, sighting)
+        local = super().match(blocks, owners, remote)
         seen = {
-            h: n for h, n in sighting.matches.items() if h.owner in owners and not is_newer_here(h)
+            h: n for h, n in remote.matches.items() if h.owner in owners and not is_newer_here(h)
         }
         return seen | {holder: count for holder, count in local.items() if is_newer_here(holder)}
 

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from engine.cache.blocks import BlockHash, Chain
-from engine.cache.events import CacheEvent
+from engine.protocol.blocks import BlockHash, Chain
+from engine.protocol.events import CacheEvent
 
 
 class Holder(NamedTuple):
@@ -28,7 +28,7 @@ Matches = dict[Holder, int]
 
 
 @dataclass(frozen=True)
-class Sighting:
+class RemoteMatches:
     """What the other replicas knew about a prompt when it arrived."""
 
     matches: Matches = field(default_factory=dict)
@@ -54,11 +54,11 @@ class Index:
     def forget(self, owner: str) -> None:
         self.owners.pop(owner, None)
 
-    async def look_up(self, blocks: Chain, owners: Collection[str]) -> Sighting:
+    async def look_up(self, blocks: Chain, owners: Collection[str]) -> RemoteMatches:
         """The part of a match that may take a round trip, done once for each request."""
-        return Sighting()
+        return RemoteMatches()
 
-    def match(self, blocks: Chain, owners: Collection[str], sighting: Sighting) -> Matches:
+    def match(self, blocks: Chain, owners: Collection[str], remote: RemoteMatches) -> Matches:
         """Takes time by the number of holders, and not by the number of blocks that they have."""
         return {
             Holder(owner, place): leading(blocks, held)

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from gateway.config import Settings
+from gateway.config.settings import Settings
 from gateway.state.in_redis import RedisIndex, RedisLedger
 from gateway.state.index import Index
 from gateway.state.ledger import Ledger

@@ -13,7 +13,7 @@ from typing import Any
 import orjson
 from redis.exceptions import NoScriptError, RedisClusterException, RedisError
 
-from engine.errors import StartupError
+from engine.protocol.errors import StartupError
 from gateway.state.presence import Roster
 from gateway.state.redis_urls import connect, without_secrets
 from gateway.tasks import Tasks

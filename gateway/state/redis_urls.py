@@ -9,7 +9,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisClusterException
 
-from engine.errors import StartupError
+from engine.protocol.errors import StartupError
 
 
 def connect(url: str) -> Any:

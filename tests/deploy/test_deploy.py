@@ -17,7 +17,7 @@ from bench import tools
 from gateway.backends.worker.supervisor import SAVE_SECONDS
 from gateway.cli import serve
 from gateway.cli.flags import Parser
-from gateway.config import Settings
+from gateway.config.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from bench import tools
-from engine.cache.blocks import BLOCK_TOKENS
+from engine.protocol.blocks import BLOCK_TOKENS
 from gateway.observe.dashboard.history import STEPS_PER_SPAN, Series
 from gateway.observe.record import Record
 from tests.support import servers

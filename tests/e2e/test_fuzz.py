@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from engine.options import SAMPLER_ORDER, SamplingOptions
+from engine.protocol.options import SAMPLER_ORDER, SamplingOptions
 from tests.support.fakes import fake_server
 from tests.support.servers import eventually, gateway, post, records, talking, user
 from tests.support.tiny_models import TOKENS

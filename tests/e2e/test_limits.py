@@ -6,8 +6,8 @@ import json
 import psutil
 import pytest
 
-from engine import options, web
-from engine.settings import MAX_BODY_BYTES
+from engine.protocol import options, web
+from engine.protocol.settings import MAX_BODY_BYTES
 from tests.support.in_process import gateway_in_process
 from tests.support.servers import chat, gateway, http, post, user
 from tests.support.sockets import connected

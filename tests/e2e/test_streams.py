@@ -8,7 +8,7 @@ from itertools import islice
 
 import pytest
 
-from gateway import responder
+from gateway.http import responder
 from tests.support.in_process import gateway_in_process
 from tests.support.servers import chat, eventually, gateway, http, records, talking, text, user
 from tests.support.sockets import unread

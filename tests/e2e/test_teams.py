@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 from redis import Redis
 
-from gateway.keys import scope_of
+from gateway.auth.keys import scope_of
 from tests.support.servers import (
     chat,
     eventually,

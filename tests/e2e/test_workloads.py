@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from redis import Redis
 
-from engine.cache.blocks import chain, root_hash
-from engine.tokens import as_tokens
+from engine.protocol.blocks import chain, root_hash
+from engine.protocol.tokens import as_tokens
 from tests.support.servers import chat, gateway, post, records, replay, system, text, user
 
 

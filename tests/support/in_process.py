@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from aiohttp.test_utils import TestServer
 
 from gateway.app import Gateway
-from gateway.config import Settings
+from gateway.config.settings import Settings
 from tests.support.fakes import background_loop
 
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engine import worker as workers
-from engine.decoding.job import Finished
-from engine.decoding.reply import Piece
-from engine.decoding.sampling import log_softmax
-from engine.errors import RequestError
 from engine.llama.context import Run
+from engine.protocol.errors import RequestError
+from engine.protocol.settings import WorkerSettings
+from engine.sampling.reply import Piece
+from engine.sampling.sampler import log_softmax
+from engine.scheduler.job import Finished
 from engine.server.submission import Submitter
-from engine.settings import WorkerSettings
+from engine.worker import worker as workers
 from tests.support.tiny_models import LETTERS, TOKENS
 
 MIB = 2**20
@@ -32,7 +32,7 @@ class Request:
 
     @property
     def usage(self):
-        return self.job.usage
+        return self.job.stats
 
     @property
     def tokens(self):

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 import numpy as np
 
-from engine.decoding.sampling import log_softmax
 from engine.llama.context import Context, Run
 from engine.llama.model import Model
+from engine.sampling.sampler import log_softmax
 from tests.support.servers import text, user
 from tests.support.tiny_models import TOKENS
 

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from engine.chat.lark import Lark
 from engine.chat.scanner import Reading, Scanner, Sink
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 
 class Arguments(Protocol):

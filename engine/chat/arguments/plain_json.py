@@ -6,7 +6,7 @@ import orjson
 
 from engine.chat.lark import Lark
 from engine.chat.scanner import SPACE, MalformedError, Reading, Scanner, Sink
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 
 class JsonArguments:

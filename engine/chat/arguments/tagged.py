@@ -7,7 +7,7 @@ from engine.chat import schemas
 from engine.chat.arguments.values import guessed, quoted, stream_text
 from engine.chat.lark import Lark
 from engine.chat.scanner import SPACE, MalformedError, Reading, Scanner, Sink
-from engine.errors import Json
+from engine.protocol.errors import Json
 
 BLANK_LINE = r'"\n"?'  # DeepSeek leaves one where there are no arguments
 

@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from engine.decoding.job import Finished, Job, Progress, Usage
-from engine.decoding.reply import Piece
-from engine.decoding.sampling import Logprobs
-from engine.errors import Json
 from engine.llama.vocabulary import Vocabulary
+from engine.protocol.errors import Json
+from engine.protocol.web import DONE
+from engine.sampling.reply import Piece
+from engine.sampling.sampler import Logprobs
+from engine.scheduler.job import Finished, Job, JobStats, Progress
 from engine.server.submission import Submission
-from engine.web import DONE
 
 
 class Shape(ABC):
@@ -48,7 +48,7 @@ class Shape(ABC):
         return "".join(piece.text for piece in self._pieces[job]) + self.endings[job].text
 
     def _progress(self, job: Job, report: Progress) -> Json:
-        usage = job.usage
+        usage = job.stats
         # The first report is of the cached part. `usage` may have moved on since it was made.
         cached = self._first_progress.setdefault(job, report.processed)
         sizes = {"total": usage.prompt, "cache": cached, "processed": report.processed}
@@ -75,7 +75,7 @@ class Shape(ABC):
         return score | {"top_probs": alternatives} if is_draw else score
 
 
-def timings(usage: Usage) -> Json:
+def timings(usage: JobStats) -> Json:
     """llama-server's `timings`, and under `warmslot` where the cached tokens came from."""
     result: Json = {"cache_n": usage.cached}
     for phase, tokens, seconds in (

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from engine.decoding.job import Finished, Job, Progress
-from engine.decoding.reply import Piece
-from engine.errors import Json
+from engine.protocol.errors import Json
+from engine.sampling.reply import Piece
+from engine.scheduler.job import Finished, Job, Progress
 from engine.server.shapes.base import Shape, timings
 
 
@@ -16,7 +16,7 @@ class NativeShape(Shape):
         if isinstance(report, Finished):
             yield self._final(job, report.text, [])
         elif isinstance(report, Piece):
-            extras = {"timings": timings(job.usage)} if self.options.timings_per_token else {}
+            extras = {"timings": timings(job.stats)} if self.options.timings_per_token else {}
             yield self._partial(job, report.text, [report]) | extras
         elif self.options.return_progress:
             yield self._partial(job, "", []) | self._progress(job, report)
@@ -32,9 +32,9 @@ class NativeShape(Shape):
             "content": text,
             "tokens": [piece.token for piece in pieces if gives_tokens],
             "stop": False,
-            "id_slot": job.usage.slot,
+            "id_slot": job.stats.slot,
             "tokens_predicted": len(self._pieces[job]),
-            "tokens_evaluated": job.usage.prompt,
+            "tokens_evaluated": job.stats.prompt,
         }
         scores = self._scores(pieces)
         return result | {"completion_probabilities": scores} if scores else result
@@ -48,9 +48,9 @@ class NativeShape(Shape):
             "generation_settings": self.options.model_dump()
             | {"n_predict": self.options.max_tokens},
             "has_new_line": "\n" in self._text(job),
-            "truncated": job.usage.truncated,
+            "truncated": job.stats.truncated,
             "stop_type": finished.ending,
             "stopping_word": finished.stop_word or "",
-            "tokens_cached": job.usage.cached,
-            "timings": timings(job.usage),
+            "tokens_cached": job.stats.cached,
+            "timings": timings(job.stats),
         }

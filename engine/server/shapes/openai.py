@@ -6,10 +6,10 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from functools import reduce
 
-from engine.decoding.job import Finished, Job, Progress, Usage
-from engine.decoding.reply import Piece
-from engine.errors import Json
 from engine.llama.vocabulary import Vocabulary
+from engine.protocol.errors import Json
+from engine.sampling.reply import Piece
+from engine.scheduler.job import Finished, Job, JobStats, Progress
 from engine.server.shapes.base import Shape, timings
 from engine.server.submission import Submission
 
@@ -39,7 +39,7 @@ class _OpenAi(Shape):
         if isinstance(report, Progress) and self.options.return_progress:
             extras = self._progress(job, report)
         elif isinstance(report, Piece) and self.options.timings_per_token:
-            extras = {"timings": timings(job.usage)}
+            extras = {"timings": timings(job.stats)}
         chunks = [
             self._head | {"choices": [{"index": job.choice, "finish_reason": None} | choice]}
             for choice in self._choices(job, report)
@@ -63,9 +63,9 @@ class _OpenAi(Shape):
         """A prompt counts once, as the choice that computed most of it saw it."""
         n = self.options.n
         groups = (self.jobs[start : start + n] for start in range(0, len(self.jobs), n))
-        usages = [max((job.usage for job in group), key=lambda u: u.computed) for group in groups]
-        total = reduce(Usage.plus, usages)
-        generated = sum(job.usage.generated for job in self.jobs)
+        usages = [max((job.stats for job in group), key=lambda u: u.computed) for group in groups]
+        total = reduce(JobStats.plus, usages)
+        generated = sum(job.stats.generated for job in self.jobs)
         usage = {
             "prompt_tokens": total.prompt,
             "completion_tokens": generated,

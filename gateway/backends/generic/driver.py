@@ -3,14 +3,14 @@
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 
-from engine.errors import Json, RequestError
+from engine.protocol.errors import Json, RequestError
+from gateway.auth.keys import User
 from gateway.backends.affinity import Affinity
+from gateway.backends.attempt import Placement
 from gateway.backends.backend import Backend
 from gateway.backends.driver import Driver, PlaceAgainError, Surroundings
 from gateway.backends.generic import thinking
-from gateway.backends.placement import Placement
-from gateway.calls import Call
-from gateway.keys import User
+from gateway.request.calls import Call
 from gateway.state.fingerprint import Fingerprint
 from gateway.state.index import Matches
 

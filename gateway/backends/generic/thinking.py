@@ -1,8 +1,8 @@
 """Ollama and vLLM have their own words for a model's thinking."""
 
-from engine.errors import Json
-from gateway import calls
-from gateway.calls import Call
+from engine.protocol.errors import Json
+from gateway.request import calls
+from gateway.request.calls import Call
 
 # These read `chat_template_kwargs` as llama-server does, and may refuse the effort `none`.
 TAKE_TEMPLATE_KWARGS = ("vllm", "sglang")

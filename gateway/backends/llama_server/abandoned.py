@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
-from engine.errors import RequestError
+from engine.protocol.errors import RequestError
+from gateway.backends.attempt import Placement
 from gateway.backends.client import BackendError
 from gateway.backends.llama_server.server import Server
-from gateway.backends.placement import Placement
 
 LONGEST_WAY_SECONDS = 10.0
 LOOK_AGAIN_SECONDS = 0.05

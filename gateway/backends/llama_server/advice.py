@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from engine.errors import RequestError
+from engine.protocol.errors import RequestError
 from gateway.backends.client import BackendError
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.llama_server.server import Server

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from engine.errors import Json, RequestError
-from engine.tokens import Tokens
+from engine.protocol.errors import Json, RequestError
+from engine.protocol.tokens import Tokens
 from gateway.backends.backend import Backend
 from gateway.backends.client import ForbiddenError
 

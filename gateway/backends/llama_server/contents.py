@@ -1,6 +1,6 @@
 """What a slot or a slot file holds."""
 
-from engine.cache.blocks import Chain, unpack
+from engine.protocol.blocks import Chain, unpack
 from gateway.backends.llama_server.proofs import Proof
 from gateway.backends.llama_server.records import Record
 

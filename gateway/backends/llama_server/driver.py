@@ -9,8 +9,10 @@ import time
 from collections.abc import AsyncIterator, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 
-from engine.errors import RequestError
+from engine.protocol.errors import RequestError
+from gateway.auth.keys import User
 from gateway.backends.affinity import Affinity
+from gateway.backends.attempt import Placement
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
 from gateway.backends.driver import Driver, PlaceAgainError, Surroundings, takes_late_system
@@ -24,9 +26,7 @@ from gateway.backends.llama_server.server import Server
 from gateway.backends.llama_server.slot_files import PREAMBLE, Outgrown, SlotFiles
 from gateway.backends.llama_server.slots import SlotLease, Slots
 from gateway.backends.llama_server.spacing import Spacing
-from gateway.backends.placement import Placement
-from gateway.calls import AUDIO, Call
-from gateway.keys import User
+from gateway.request.calls import AUDIO, Call
 from gateway.state.fingerprint import Fingerprint
 from gateway.state.index import Holder, Matches
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from engine.errors import RequestError
+from engine.protocol.errors import RequestError
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.llama_server.api import SlotView
 from gateway.backends.llama_server.process import Process

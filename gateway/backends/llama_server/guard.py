@@ -7,17 +7,17 @@ Every request then names a slot, which holds either nothing or what the same ten
 from contextlib import suppress
 from typing import Any
 
-from engine.errors import Json, RequestError
-from engine.tokens import NO_TOKENS, Tokens, as_tokens
-from gateway import calls
+from engine.protocol.errors import Json, RequestError
+from engine.protocol.tokens import NO_TOKENS, Tokens, as_tokens
+from gateway.backends.attempt import Placement
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.llama_server.contents import Contents
 from gateway.backends.llama_server.proofs import Proof, is_reused_alone
 from gateway.backends.llama_server.server import Server
 from gateway.backends.llama_server.slots import SlotLease
-from gateway.backends.placement import Placement
-from gateway.calls import Call
-from gateway.usage import Usage
+from gateway.request import calls
+from gateway.request.calls import Call
+from gateway.request.usage import Usage
 
 ANY_TOKEN = as_tokens([0])
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from engine.cache.blocks import BLOCK_TOKENS, pack
-from engine.tokens import NO_TOKENS, Tokens
+from engine.protocol.blocks import BLOCK_TOKENS, pack
+from engine.protocol.tokens import NO_TOKENS, Tokens
+from gateway.backends.attempt import Placement
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.llama_server.contents import Contents
 from gateway.backends.llama_server.guard import Guard, exact_tokens, several_completions
@@ -16,7 +17,6 @@ from gateway.backends.llama_server.server import Server
 from gateway.backends.llama_server.slot_files import CONVERSATION, PREAMBLE, SlotFiles
 from gateway.backends.llama_server.slots import SlotLease
 from gateway.backends.load import ASSUMED_SPEED
-from gateway.backends.placement import Placement
 from gateway.state.index import Holder, leading
 
 WORTH_SAVING_TOKENS = 32

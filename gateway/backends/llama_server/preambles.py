@@ -1,10 +1,10 @@
 """Finds the start of a prompt that other conversations are likely to share."""
 
-from engine.cache.blocks import BLOCK_TOKENS
-from engine.errors import RequestError
-from engine.tokens import NO_TOKENS, Tokens, common_prefix
-from gateway.backends.placement import Placement
-from gateway.conversation import has_media, leading_system
+from engine.protocol.blocks import BLOCK_TOKENS
+from engine.protocol.errors import RequestError
+from engine.protocol.tokens import NO_TOKENS, Tokens, common_prefix
+from gateway.backends.attempt import Placement
+from gateway.request.conversation import has_media, leading_system
 
 WORTH_PRIMING_BLOCKS = 4
 

@@ -10,8 +10,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from engine.cache.blocks import BLOCK_TOKENS, chain, link, pack, root_hash, unpack
-from engine.tokens import Tokens
+from engine.protocol.blocks import BLOCK_TOKENS, chain, link, pack, root_hash, unpack
+from engine.protocol.tokens import Tokens
 from gateway.backends.llama_server.trials import SIMILAR_ONE_IN, RamSearch
 from gateway.state.index import common_blocks
 

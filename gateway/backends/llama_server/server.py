@@ -6,7 +6,7 @@ from gateway.backends.llama_server.api import Api
 from gateway.backends.llama_server.payoff import Payoff
 from gateway.backends.llama_server.process import Process, ProcessWatch
 from gateway.backends.llama_server.tenants import Tenants
-from gateway.calls import Call
+from gateway.request.calls import Call
 
 
 class Server:

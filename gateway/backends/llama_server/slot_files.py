@@ -9,8 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
-from engine.cache.blocks import Chain
-from engine.errors import RequestError
+from cachetools import LRUCache
+
+from engine.protocol.blocks import Chain
+from engine.protocol.errors import RequestError
 from gateway.backends.backend import Backend
 from gateway.backends.llama_server.api import file_name
 from gateway.backends.llama_server.contents import Contents
@@ -20,7 +22,6 @@ from gateway.backends.llama_server.server import Server
 from gateway.backends.llama_server.slots import SlotLease
 from gateway.backends.load import smoothed
 from gateway.backends.profile import digest
-from gateway.lru import Lru
 from gateway.state.index import Holder
 
 CONVERSATION, PREAMBLE = "file", "preamble"
@@ -32,17 +33,16 @@ class Outgrown:
     """Knows the files whose conversation has since been saved at a later turn, by any server."""
 
     def __init__(self) -> None:
-        self._tips = Lru[str, bool](REMEMBERED_TIPS)
+        self._is_outgrown = LRUCache[str, bool](REMEMBERED_TIPS)
 
     def saved(self, blocks: Chain) -> str:
         """Returns the new file's tip."""
         for block in blocks[-TIPS_LOOKED_BACK:]:
-            is_outgrown = block != blocks[-1]
-            self._tips.put(block.hex(), is_outgrown)
+            self._is_outgrown[block.hex()] = block != blocks[-1]
         return blocks[-1].hex()
 
     def has(self, file: SlotFile) -> bool:
-        return file.kind == CONVERSATION and bool(self._tips.get(file.tip))
+        return file.kind == CONVERSATION and bool(self._is_outgrown.get(file.tip))
 
 
 class SlotFiles:

@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Collection, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
+from gateway.backends.attempt import Placement
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.llama_server.contents import Contents
 from gateway.backends.llama_server.rotation import Rotation
 from gateway.backends.llama_server.server import Server
-from gateway.backends.placement import Placement
-from gateway.state.index import Holder, Sighting
+from gateway.state.index import Holder, RemoteMatches
 from gateway.state.ledger import Lease
 
 RETRY_SECONDS = 0.02
@@ -151,9 +151,9 @@ class Slots:
         ticket = offer.ticket
         if offer.started - ticket.looked_up > NEXT_LOOK_SECONDS:
             return False
-        sighting = ticket.sightings.get(offer.backend.profile.identity) or Sighting()
+        remote = ticket.remote_matches.get(offer.backend.profile.identity) or RemoteMatches()
         for slot in self.numbers:
-            seen, known = (m.get(self.holder(slot), 0) for m in (sighting.matches, offer.matches))
+            seen, known = (m.get(self.holder(slot), 0) for m in (remote.matches, offer.matches))
             is_taken = self.lease_name(slot) in leased or known < seen
             was_running = self.running_mark(slot) in ticket.leased
             if max(seen, known) > blocks and is_taken and not was_running:

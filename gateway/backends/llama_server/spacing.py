@@ -7,8 +7,8 @@ better depends on the kernels: on a CPU, a batch of two can be much slower than 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from gateway.backends.attempt import Placement
 from gateway.backends.load import Fading
-from gateway.backends.placement import Placement
 
 ENOUGH_TOKENS = 16  # and the count fades, so that a choice is tested again in the end
 SHORTEST_STRETCH_TOKENS = 8  # a reply ends in a burst of chunks that took no decoding

@@ -5,12 +5,12 @@ A tenant is a cache scope with one choice of adapters. KV must never pass from o
 
 import time
 
+from gateway.auth.keys import User
+from gateway.backends.attempt import Ticket
 from gateway.backends.backend import Backend
 from gateway.backends.driver import Surroundings
 from gateway.backends.llama_server.process import Process, ProcessWatch
-from gateway.backends.placement import Ticket
 from gateway.backends.profile import digest
-from gateway.keys import User
 
 SCOPE, ADAPTERS = "scope:", "adapters:"
 UNKNOWN = "unknown"

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from engine.errors import Json, RequestError
-from engine.tokens import Tokens, as_tokens
+from engine.protocol.errors import Json, RequestError
+from engine.protocol.tokens import Tokens, as_tokens
 from gateway.backends.llama_server.api import UNUSED_SEED, Api
 from gateway.backends.profile import digest
 

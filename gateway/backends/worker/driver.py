@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import orjson
 
-from engine.cache.blocks import unpack
-from engine.cache.events import CacheEvent
+from engine.protocol.blocks import unpack
+from engine.protocol.events import CacheEvent
 from gateway.backends.client import BackendError
 from gateway.backends.driver import Driver, takes_late_system
 

@@ -3,14 +3,14 @@
 import shutil
 from contextlib import suppress
 
-from engine import machine
-from engine.cache.disk import FOLDER
-from engine.errors import StartupError
+from engine.cache.stores.disk import FOLDER
 from engine.models.names import display_name, shards
-from engine.settings import WorkerSettings
-from gateway import config
+from engine.protocol import machine
+from engine.protocol.errors import StartupError
+from engine.protocol.settings import WorkerSettings
 from gateway.backends.worker.supervisor import fetch_model
-from gateway.config import Settings
+from gateway.config import loading
+from gateway.config.settings import Settings
 
 GIB = 2**30
 MOST_RAM_BY_DEFAULT = 8 * GIB
@@ -26,7 +26,7 @@ async def plan_workers(settings: Settings) -> list[WorkerSettings]:
             f"--ctx {settings.ctx} does not fit in --kv-tokens {settings.kv_tokens}."
         )
     template = (
-        config.read_text(settings.chat_template_file) if settings.chat_template_file else None
+        loading.read_text(settings.chat_template_file) if settings.chat_template_file else None
     )
     try:
         settings.cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from engine.errors import StartupError
 from engine.models.names import local_path
-from engine.settings import WorkerSettings
+from engine.protocol.errors import StartupError
+from engine.protocol.settings import WorkerSettings
 
 SAVE_SECONDS = 60  # for writing the cache to disk at shutdown
 STEADY_SECONDS = 10  # a worker that lived this long is restarted at once

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from engine.errors import Json
+from engine.protocol.errors import Json
 from gateway.dialects import chat_request as chat
 
 ByType = Field(discriminator="type")

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from engine.errors import ContextOverflowError, Json, RequestError
-from engine.web import event
-from gateway import calls
-from gateway.calls import Call
+from engine.protocol.errors import ContextOverflowError, Json, RequestError
+from engine.protocol.web import event
 from gateway.dialects.anthropic.request import MessagesRequest
 from gateway.dialects.blockwise import BlockwiseDialect
 from gateway.dialects.chat_reply import Block, new_id
+from gateway.request import calls
+from gateway.request.calls import Call
 
 # Clients drop unsigned thinking from the history, which would change the prefix.
 SIGNATURE = "warmslot"

@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from engine.errors import Json
-from engine.options import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, Count
+from engine.protocol.errors import Json
+from engine.protocol.options import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, Count
 from gateway.dialects import chat_request as chat
 from gateway.dialects.anthropic.content import Message, Text, chat_messages
 

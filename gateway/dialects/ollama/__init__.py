@@ -3,7 +3,7 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine.web import json_response, read_json
+from engine.protocol.web import json_response, read_json
 from gateway.dialects.base import Service
 from gateway.dialects.ollama import models
 from gateway.dialects.ollama.base import OllamaDialect

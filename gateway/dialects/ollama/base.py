@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import orjson
 
-from engine.errors import Json, RequestError
+from engine.protocol.errors import Json, RequestError
 from gateway.dialects.base import Dialect
 from gateway.dialects.chat_request import ClientRequest
 

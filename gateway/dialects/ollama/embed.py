@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from engine.errors import Json
-from engine.options import Fields
-from gateway import calls
-from gateway.calls import Call
+from engine.protocol.errors import Json
+from engine.protocol.options import Fields
 from gateway.dialects.chat_reply import Vectors
 from gateway.dialects.chat_request import present
 from gateway.dialects.ollama.base import OllamaDialect
+from gateway.request import calls
+from gateway.request.calls import Call
 
 
 class EmbedRequest(Fields):

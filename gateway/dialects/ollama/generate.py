@@ -4,12 +4,12 @@ from abc import abstractmethod
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from engine.errors import Json
-from gateway import calls
-from gateway.calls import Call
+from engine.protocol.errors import Json
 from gateway.dialects.chat_reply import Timings, Transcript
 from gateway.dialects.ollama.base import OllamaDialect, line
 from gateway.dialects.ollama.request import ChatRequest, GenerateRequest
+from gateway.request import calls
+from gateway.request.calls import Call
 
 
 class Generation(OllamaDialect):

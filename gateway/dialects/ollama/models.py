@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 from aiohttp import web
 from pydantic import AliasChoices, Field
 
-from engine.errors import Json
-from engine.options import Fields
-from engine.web import json_response, read_json
+from engine.protocol.errors import Json
+from engine.protocol.options import Fields
+from engine.protocol.web import json_response, read_json
 from gateway.dialects.base import ModelCard, Service
 
 # Clients read this as Ollama's version, and turn features off or refuse to start below theirs.

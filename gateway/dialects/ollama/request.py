@@ -13,11 +13,11 @@ from pydantic import (
     field_validator,
 )
 
-from engine.errors import Json
-from engine.options import MAX_LOGPROBS, MAX_MESSAGES, Count, GenerationOptions
-from gateway import calls
-from gateway.calls import Call
+from engine.protocol.errors import Json
+from engine.protocol.options import MAX_LOGPROBS, MAX_MESSAGES, Count, GenerationOptions
 from gateway.dialects import chat_request as chat
+from gateway.request import calls
+from gateway.request.calls import Call
 
 PASSED_OPTIONS = chat.EXTENSIONS | {"stop"}
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from engine.errors import Json
+from engine.protocol.errors import Json
 from gateway.dialects import chat_request as chat
 from gateway.dialects.responses.tools import SEARCH, Tool, function_name, offers
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from engine.errors import Json
-from engine.options import MAX_LOGPROBS, MAX_MESSAGES, Count
+from engine.protocol.errors import Json
+from engine.protocol.options import MAX_LOGPROBS, MAX_MESSAGES, Count
 from gateway.dialects import chat_request as chat
 from gateway.dialects.responses.items import Item, MoreTools, chat_messages
 from gateway.dialects.responses.tools import Offer, Tool, function_name, offers

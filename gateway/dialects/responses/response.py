@@ -4,13 +4,13 @@ import time
 from itertools import count
 from typing import Any
 
-from engine.errors import Json, RequestError
-from engine.web import event
-from gateway import calls
-from gateway.calls import Call
+from engine.protocol.errors import Json, RequestError
+from engine.protocol.web import event
 from gateway.dialects.blockwise import BlockwiseDialect
 from gateway.dialects.chat_reply import Block, new_id
 from gateway.dialects.responses.request import ResponsesRequest
+from gateway.request import calls
+from gateway.request.calls import Call
 
 # The request's fields that a response repeats, and their defaults.
 ECHOED: Json = {

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, model_validator
 
-from engine.errors import Json
+from engine.protocol.errors import Json
 from gateway.dialects import chat_request as chat
 
 SEARCH = "tool_search"

@@ -3,19 +3,19 @@
 import asyncio
 import itertools
 
-from engine.cache.blocks import BLOCK_TOKENS
-from engine.errors import Json
+from engine.protocol.blocks import BLOCK_TOKENS
+from engine.protocol.errors import Json
 from gateway.backends.backend import Backend
 from gateway.backends.endpoint import Endpoint
 from gateway.backends.fleet import Fleet
-from gateway.inspection import slots_of
+from gateway.http.inspection import slots_of
 from gateway.observe.metrics import TIERS, refresh_statistics
-from gateway.routing.siting import Siting
+from gateway.routing.router import Router
 from gateway.state.index import Index
 
 
 class BackendMap:
-    def __init__(self, fleet: Fleet, index: Index, siting: Siting) -> None:
+    def __init__(self, fleet: Fleet, index: Index, siting: Router) -> None:
         self._fleet = fleet
         self._index = index
         self._siting = siting

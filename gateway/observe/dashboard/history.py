@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from engine.errors import Json
+from engine.protocol.errors import Json
 from gateway.observe.record import Record
 
 SPANS = (300, 3600, 86400)  # seconds

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from aiohttp import web
 
-from engine.errors import RequestError
-from engine.web import json_response
-from gateway.access import OPEN_FOLDER, require_admin
+from engine.protocol.errors import RequestError
+from engine.protocol.web import json_response
 from gateway.backends.fleet import Fleet
+from gateway.http.access import OPEN_FOLDER, require_admin
 from gateway.observe.dashboard.backends import BackendMap
 from gateway.observe.dashboard.history import SPANS, Series
 from gateway.observe.journal import Journal

@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from engine.cache.disk import FOLDER, DiskTier
+from engine.cache.stores.disk import FOLDER, DiskTier
 from engine.llama import library
 from tests.support import tiny_models
 from tests.support.rig import MIB, letters

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from engine.chat import limits
-from engine.errors import RequestError
-from engine.options import MAX_MESSAGES
+from engine.protocol.errors import RequestError
+from engine.protocol.options import MAX_MESSAGES
 from tests.engine.chat.support import (
     FAMILIES,
     GEMMA,

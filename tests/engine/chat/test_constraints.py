@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.chat import Constraints, json_grammar, limits
-from engine.errors import RequestError
+from engine.protocol.errors import RequestError
 from tests.engine.chat.support import (
     GEMMA,
     GPT_OSS,

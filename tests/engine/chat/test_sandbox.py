@@ -4,7 +4,7 @@ from datetime import datetime
 import pytest
 
 from engine.chat import limits
-from engine.errors import RequestError, StartupError
+from engine.protocol.errors import RequestError, StartupError
 from tests.engine.chat.support import BOS, EOS, QUESTION, chat_from, prepare
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from engine.errors import StartupError
 from engine.llama.model import Model
 from engine.models.resolve import resolve
+from engine.protocol.errors import StartupError
 from tests.engine.models import reference_llama
 from tests.engine.models.tiny_repo import SPECIAL, TinyRepo, byte_level, sentencepiece
 

@@ -1,8 +1,8 @@
 import pytest
 
-from engine.errors import StartupError
 from engine.models.names import shards
 from engine.models.resolve import resolve
+from engine.protocol.errors import StartupError
 from tests.engine.models.tiny_repo import TinyRepo
 
 SPLIT = ["Q8_0/chat-00001-of-00002.gguf", "Q8_0/chat-00002-of-00002.gguf"]

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from engine.errors import StartupError
 from engine.models.names import HubName, display_name, hub_name, local_path, shards
+from engine.protocol.errors import StartupError
 
 
 def write(path, content=b"GGUF"):

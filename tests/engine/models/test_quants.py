@@ -2,9 +2,9 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from engine.errors import StartupError
 from engine.models.names import hub_name
 from engine.models.quants import choose
+from engine.protocol.errors import StartupError
 
 FILES = [
     "README.md",

@@ -3,9 +3,9 @@ import asyncio
 from aiohttp import web
 
 from bench import servers
+from gateway.auth.keys import Keyring
 from gateway.backends import fleet as fleets
-from gateway.config import Settings
-from gateway.keys import Keyring
+from gateway.config.settings import Settings
 from gateway.state.opening import State
 
 

@@ -3,7 +3,7 @@
 import orjson
 import pytest
 
-from engine.errors import RequestError
+from engine.protocol.errors import RequestError
 
 WEATHER = {
     "type": "object",

@@ -2,7 +2,7 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
-from engine.errors import ContextOverflowError, RequestError
+from engine.protocol.errors import ContextOverflowError, RequestError
 from gateway.dialects.anthropic import Messages
 from tests.gateway.dialects.support import (
     BUSY_CHUNKS,

@@ -7,7 +7,7 @@ from aiohttp.test_utils import make_mocked_request
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.errors import RequestError
+from engine.protocol.errors import RequestError
 from gateway.dialects import dialect_of
 from gateway.dialects.ollama.embed import Embed, Embeddings
 from gateway.dialects.ollama.generate import Generate

@@ -5,12 +5,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from engine.errors import RequestError
-from gateway import calls
+from engine.protocol.errors import RequestError
 from gateway.dialects.base import ModelCard
 from gateway.dialects.ollama import routes
 from gateway.dialects.ollama.embed import Embed, Embeddings
 from gateway.dialects.ollama.generate import Chat, Generate
+from gateway.request import calls
 from tests.gateway.dialects.support import (
     BUSY_CHUNKS,
     BUSY_WHOLE,

@@ -2,7 +2,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from engine.errors import ContextOverflowError, RequestError
+from engine.protocol.errors import ContextOverflowError, RequestError
 from gateway.dialects.responses import Responses
 from tests.gateway.dialects.support import (
     BUSY_CHUNKS,

@@ -2,8 +2,8 @@ import random
 from collections import Counter
 
 from bench import simulation
-from engine.cache.blocks import BlockHash
-from gateway.keys import User
+from engine.protocol.blocks import BlockHash
+from gateway.auth.keys import User
 from gateway.routing.fair_queue import FairQueue
 from gateway.routing.planner import Option, choose, soonest
 

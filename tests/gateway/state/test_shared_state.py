@@ -9,9 +9,9 @@ import pytest
 from redis import Redis
 
 from bench import servers, tools
-from engine.cache.blocks import chain, root_hash
-from engine.cache.events import CacheEvent
-from engine.tokens import as_tokens
+from engine.protocol.blocks import chain, root_hash
+from engine.protocol.events import CacheEvent
+from engine.protocol.tokens import as_tokens
 from gateway.state.in_redis import RedisIndex, RedisLedger
 from gateway.state.index import Holder, Index
 from gateway.state.ledger import Ledger
@@ -135,10 +135,10 @@ async def test_a_lookup_yields_to_what_changed_here_since():
         async with replica(redis.url) as (link, index, _):
             index.change("a", CacheEvent("slot:0", "hold", BLOCKS[:5]))
             await link.settle()
-            sighting = await index.look_up(BLOCKS, ["a"])
+            remote = await index.look_up(BLOCKS, ["a"])
             index.change("a", CacheEvent("slot:0", "hold", []))
             index.change("a", CacheEvent("slot:1", "hold", BLOCKS[:2]))
-            assert index.match(BLOCKS, ["a"], sighting) == {Holder("a", "slot:1"): 2}
+            assert index.match(BLOCKS, ["a"], remote) == {Holder("a", "slot:1"): 2}
 
 
 @pytest.mark.parametrize("fault", ["frozen", "restarted", "flushed"])

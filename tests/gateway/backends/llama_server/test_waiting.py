@@ -2,14 +2,14 @@
 
 from types import SimpleNamespace
 
-from engine.cache.blocks import chain, root_hash
-from engine.tokens import as_tokens
+from engine.protocol.blocks import chain, root_hash
+from engine.protocol.tokens import as_tokens
+from gateway.backends.attempt import Placement, Ticket
 from gateway.backends.backend import Backend
 from gateway.backends.llama_server.slots import Slots
-from gateway.backends.placement import Placement, Ticket
 from gateway.backends.profile import Profile
 from gateway.state.fingerprint import Fingerprint
-from gateway.state.index import Sighting
+from gateway.state.index import RemoteMatches
 
 BACKEND = Backend("a", None, Profile("llama-server", "model", "model", "identity", slots=1))
 SLOTS = Slots(SimpleNamespace(backend=BACKEND, name="a"))
@@ -23,8 +23,8 @@ SYSTEM_PROMPT, FIRST_TURN = 9, 11
 def waits(then, now, *, seen=FIRST_TURN, known=FIRST_TURN, seconds=0):
     """`then` is what was leased at the look-up."""
     slot = SLOTS.holder(0)
-    sightings = {"identity": Sighting({slot: seen})}
-    ticket = Ticket(None, "model", None, None, sightings=sightings, leased=then)
+    remote_matches = {"identity": RemoteMatches({slot: seen})}
+    ticket = Ticket(None, "model", None, None, remote_matches=remote_matches, leased=then)
     offer = Placement(ticket, BACKEND, SECOND_TURN, {slot: known}, None, 0, started=seconds)
     return SLOTS.is_saved_elsewhere(offer, now, SYSTEM_PROMPT)
 

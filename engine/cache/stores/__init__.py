@@ -1,0 +1,1 @@
+"""The block stores behind the KV pool."""

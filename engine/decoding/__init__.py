@@ -1,1 +1,0 @@
-"""Continuous batching. Start at `Lane.step`, which is one turn of the engine's loop."""

@@ -1,0 +1,1 @@
+"""What a worker and the gateway both speak. Nothing here loads llama.cpp."""

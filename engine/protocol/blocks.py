@@ -1,0 +1,45 @@
+"""Names for token prefixes. The engine's tiers and the gateway's index both use them."""
+
+from typing import NewType
+
+import orjson
+from xxhash import xxh3_128_digest
+
+from engine.protocol.tokens import Tokens
+
+BLOCK_TOKENS = 64
+HASH_BYTES = 16
+
+BlockHash = NewType("BlockHash", bytes)
+"""Stands for every token from the start of a prompt to the end of one block."""
+
+Chain = list[BlockHash]
+
+
+def root_hash(model: str, scope: str, *, deterministic: bool = False) -> BlockHash:
+    """The empty prefix. Prompts share KV only if they start from the same one."""
+    return BlockHash(xxh3_128_digest(orjson.dumps([model, scope, deterministic])))
+
+
+def link(parent: BlockHash, content: bytes) -> BlockHash:
+    return BlockHash(xxh3_128_digest(parent + content))
+
+
+def chain(root: BlockHash, tokens: Tokens) -> Chain:
+    """The hash of each whole block of `tokens`."""
+    data = tokens.tobytes()
+    step = BLOCK_TOKENS * tokens.itemsize
+    hashes, parent = [], root
+    for end in range(step, len(data) + 1, step):
+        parent = link(parent, data[end - step : end])
+        hashes.append(parent)
+    return hashes
+
+
+def pack(hashes: Chain) -> str:
+    return b"".join(hashes).hex()
+
+
+def unpack(packed: str) -> Chain:
+    data = bytes.fromhex(packed)
+    return [BlockHash(data[at : at + HASH_BYTES]) for at in range(0, len(data), HASH_BYTES)]

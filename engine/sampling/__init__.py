@@ -1,0 +1,1 @@
+"""From logits to a reply's tokens and text."""

@@ -1,0 +1,137 @@
+"""From a row of logits to the next token of one reply."""
+
+import heapq
+import math
+import secrets
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.chat import Constraint
+from engine.llama.samplers import SamplerChain, look_back
+from engine.llama.vocabulary import Vocabulary
+from engine.protocol.errors import RequestError
+from engine.protocol.options import SamplingOptions
+from engine.protocol.tokens import Logits, Tokens, as_tokens
+from engine.sampling.gbnf import Grammar
+
+RANDOM_SEED = 0xFFFFFFFF  # llama.cpp's spelling of -1
+
+
+class Logprobs(NamedTuple):
+    """The model's own, before any bias, grammar or sampler, unless asked for after them."""
+
+    token: int
+    logprob: float
+    alternatives: list[tuple[int, float]]
+
+
+class Sampler:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        options: SamplingOptions,
+        prompt: Tokens,
+        *,
+        context: int,
+        choice: int = 0,
+        constraint: Constraint | None = None,
+        grammar: Grammar | None = None,
+    ) -> None:
+        self._constraint = constraint
+        self._grammar = grammar
+        self._biased, self._biases = _biases(vocabulary, options)
+        self._chain = None
+        if not _is_argmax(options):
+            self._chain = SamplerChain(vocabulary, options, _seed(options.seed, choice), context)
+        if self._chain and _has_penalties(options):
+            spans = (options.repeat_last_n, options.dry_penalty_last_n)
+            remembered = max(look_back(span, context) for span in spans)
+            for token in prompt[max(0, len(prompt) - remembered) :].tolist():
+                self._chain.accept(token)
+
+    def sample(self, logits: Logits) -> int:
+        """Choose a token and remember it. Overwrites `logits`."""
+        if len(self._biased):
+            logits[self._biased] += self._biases
+        if self._constraint:
+            self._constraint.mask(logits)
+        token = self._choose(logits)
+        if self._grammar:
+            token = self._obey(self._grammar, token, logits)
+        if self._constraint:
+            self._constraint.accept(token)
+        if self._chain:
+            self._chain.accept(token)
+        return token
+
+    def describe_draw(self, token: int, alternatives: int) -> Logprobs:
+        """The odds that the samplers gave the last token and its rivals."""
+        left = self._chain.candidates[["id", "p"]].tolist() if self._chain else [(token, 1.0)]
+        odds = {rival: math.log(min(1.0, p)) for rival, p in left if p > 0}
+        ranked = heapq.nlargest(alternatives, odds.items(), key=lambda item: item[1])
+        return Logprobs(token, odds.get(token, 0.0), ranked)
+
+    def _choose(self, logits: Logits) -> int:
+        best = int(logits.argmax())
+        if not math.isfinite(logits.item(best)):
+            raise RequestError("No token is allowed by the grammar, logit_bias and ignore_eos.")
+        token = self._chain.choose(logits) if self._chain else best
+        # Extreme settings can overflow a sampler into choosing a token that was ruled out.
+        return token if token >= 0 and math.isfinite(logits.item(token)) else best
+
+    def _obey(self, grammar: Grammar, token: int, logits: Logits) -> int:
+        if (forbidden := grammar.forbidden_with(token)) is not None:
+            logits[forbidden] = -np.inf
+            token = self._choose(logits)
+        grammar.accepted.append(token)
+        return token
+
+
+def log_softmax(logits: Logits) -> Logits:
+    shifted = logits - logits.max()
+    result: Logits = shifted - np.log(np.exp(shifted).sum())
+    return result
+
+
+def describe(logprobs: Logits, token: int, alternatives: int) -> Logprobs:
+    count = min(alternatives, len(logprobs))
+    top = np.argpartition(logprobs, -count)[-count:] if count else as_tokens([])
+    ranked = sorted(zip(top.tolist(), logprobs[top].tolist(), strict=True), key=lambda t: -t[1])
+    return Logprobs(token, float(logprobs[token]), ranked)
+
+
+def _has_penalties(o: SamplingOptions) -> bool:
+    return bool(
+        o.repeat_penalty != 1 or o.presence_penalty or o.frequency_penalty or o.dry_multiplier
+    )
+
+
+def _is_argmax(o: SamplingOptions) -> bool:
+    """Whether the chain could only ever pick the likeliest token."""
+    may_drop_the_best = o.xtc_probability > 0 or o.typical_p < 1 or _has_penalties(o)
+    is_cold = o.temperature <= 0 and o.dynatemp_range <= 0 and "temperature" in o.samplers
+    return is_cold and not may_drop_the_best
+
+
+def _seed(seed: int, choice: int) -> int:
+    if seed in (-1, RANDOM_SEED):
+        return secrets.randbelow(RANDOM_SEED)
+    return (seed + choice) % RANDOM_SEED
+
+
+def _biases(vocabulary: Vocabulary, options: SamplingOptions) -> tuple[Tokens, Logits]:
+    biases: dict[int, float] = {}
+    for target, bias in options.logit_bias:
+        if isinstance(target, str):
+            tokens = vocabulary.tokenize(target, parse_special=False).tolist()
+        elif 0 <= target < vocabulary.size:
+            tokens = [target]
+        else:
+            message = f"logit_bias: the model has no token {target}; it has {vocabulary.size}"
+            raise RequestError(message, param="logit_bias")
+        for token in tokens:
+            biases[token] = biases.get(token, 0.0) + (-np.inf if bias is False else bias)
+    banned = [*vocabulary.suppressed_tokens, *(vocabulary.end_tokens if options.ignore_eos else ())]
+    biases |= dict.fromkeys(banned, -np.inf)
+    return as_tokens(list(biases)), np.array(list(biases.values()), np.float32)

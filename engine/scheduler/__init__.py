@@ -1,0 +1,1 @@
+"""Who runs next. Start at `Scheduler.schedule`. Nothing here calls llama.cpp."""

@@ -1,0 +1,1 @@
+"""Keys, their cache scopes and their quotas."""

@@ -1,0 +1,145 @@
+"""Which backends may serve a request: by its model, its user and what it asks for."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+from engine.protocol.errors import RequestError
+from gateway.auth.keys import User
+from gateway.backends.backend import Backend
+from gateway.backends.client import BackendError
+from gateway.backends.fleet import Fleet
+from gateway.backends.llama_server.swapping import ModelSwapper
+from gateway.config.settings import Settings
+from gateway.dialects.base import ModelCard
+from gateway.request import calls
+from gateway.request.calls import Call
+
+
+class Registry:
+    def __init__(self, settings: Settings, fleet: Fleet) -> None:
+        self._aliases = settings.aliases
+        self._default = settings.default_model
+        self._fleet = fleet
+
+    def of(self, user: User) -> dict[str, list[Backend]]:
+        """The backends that the user may use, by model."""
+        models: dict[str, list[Backend]] = {}
+        for backend in self._fleet.backends:
+            if backend.team is None or backend.team == user.team:
+                name, size = backend.profile.model, backend.profile.parameters
+                if size and any(
+                    b.profile.parameters not in (0, size) for b in models.get(name, ())
+                ):
+                    name = f"{name}-{size}"  # two unrelated files, both called model.gguf, say
+                models.setdefault(name, []).append(backend)
+        return models
+
+    def resolve(self, user: User, name: object, task: str = "completion") -> str:
+        if not isinstance(name, str | None):
+            raise RequestError("model: must be a string", param="model")
+        models = self.of(user)
+        if not models:
+            raise RequestError("No backend is available yet.", status=503, retry_after=1)
+        if found := self._find(name, models):
+            return found
+        default = self._find(self._default, models)
+        wanted = name or (None if default else self._default)
+        if wanted and self._fleet.has_unknown_models(user.team):
+            message = f"An upstream has yet to answer, and it may be the one with {wanted[:200]!r}."
+            raise RequestError(message, param="model", status=503, retry_after=5)
+        if default:
+            return default
+        able = {m: b[0].capabilities for m, b in models.items() if task in b[0].capabilities}
+        # A llama-server with --embeddings would chat too, though nobody means it to.
+        meant = [m for m in able if task == "embedding" or "embedding" not in able[m]]
+        choices = meant or list(able) or list(models)
+        if len(choices) == 1 or not name:
+            return choices[0]
+        message = f"model: there is no {name[:200]!r}. The models are: {', '.join(models)}"
+        raise RequestError(message, param="model", status=404, code="model_not_found")
+
+    def resolve_call(self, user: User, call: Call) -> str:
+        task = "completion" if call.reuses_cache else "embedding"
+        return self.resolve(user, call.body.get("model"), task)
+
+    @asynccontextmanager
+    async def loaded(self, user: User, call: Call) -> AsyncIterator[None]:
+        """Has routers load the call's model, and keep it until the block ends."""
+        async with AsyncExitStack() as stack:
+            await self._ask_routers(
+                self.of(user)[self.resolve_call(user, call)],
+                lambda router, name: stack.enter_async_context(router.keeping(name)),
+            )
+            yield
+
+    async def reload(self, user: User, model: str) -> None:
+        backends = self.of(user).get(model, [])
+        if not any(backend.driver.is_loaded and backend.is_up for backend in backends):
+            await self._ask_routers(backends, ModelSwapper.reload)
+
+    def candidates(self, user: User, model: str, call: Call) -> list[Backend]:
+        """Those that can serve the call, whether they are up or not."""
+        backends = self.of(user).get(model, [])
+        if call.body.get("deterministic") is True and backends:
+            backends = [backend for backend in backends if backend.profile.kind == "worker"]
+            if not backends:
+                message = f"deterministic: {model} runs on a server that cannot promise it"
+                raise RequestError(message, param="deterministic")
+        if len(backends) > 1 and call.has_media:
+            backends = [b for b in backends if b.profile.kind != "worker"] or backends
+        if not call.generates and call.path != calls.EMBEDDINGS:
+            backends = [b for b in backends if b.profile.kind != "worker"] or backends
+        backends = [backend for backend in backends if backend.driver.is_loaded] or backends
+        refusals = {backend: backend.driver.refusal(user, call) for backend in backends}
+        willing = [backend for backend, refusal in refusals.items() if refusal is None]
+        if not willing and (refusal := next(iter(refusals.values()), None)):
+            raise refusal
+        return willing
+
+    def cards(self, user: User) -> list[ModelCard]:
+        models = self.of(user)
+        aliases = {alias: self._find(alias, models) for alias in self._aliases}
+        names = {name: name for name in models} | aliases
+        return [card(name, models[model]) for name, model in names.items() if model]
+
+    async def _ask_routers(
+        self, backends: list[Backend], ask: Callable[[ModelSwapper, str], Awaitable[None]]
+    ) -> None:
+        """All that have room for the model are asked. One swaps it in only as a last resort."""
+        up = [backend for backend in backends if backend.is_up]
+        routed = [b for b in up or backends if b.profile.is_routed]
+        routers = [(self._fleet.router_of(b), b.profile.remote_model) for b in routed]
+        roomy = [(router, name) for router, name in routers if not router.needs_swap(name)]
+        has_others = len(up) > len(routers)
+        chosen = roomy if roomy or has_others else routers[:1]
+        errors = []
+        for router, name in chosen:
+            try:
+                with suppress(BackendError):  # the queue deals with a server that is down
+                    await ask(router, name)
+            except RequestError as error:
+                errors.append(error)
+        if errors and len(errors) == len(chosen) and not has_others:
+            raise errors[0]
+
+    def _find(self, name: str | None, models: dict[str, list[Backend]]) -> str | None:
+        for spelling in (name, name.removesuffix(":latest")) if name else ():
+            target = self._aliases.get(spelling, spelling)
+            if target in models:
+                return target
+            for model, backends in models.items():
+                if target.lower() in (model.lower(), backends[0].profile.remote_model.lower()):
+                    return model
+        return None
+
+
+def card(name: str, backends: list[Backend]) -> ModelCard:
+    first = backends[0]
+    return ModelCard(
+        name,
+        min(backend.profile.context for backend in backends),
+        frozenset().union(*(backend.capabilities for backend in backends)),
+        first.profile.props.get("chat_template", ""),
+        first.profile.identity,
+        first.created,
+    )

@@ -1,0 +1,116 @@
+"""What every request passes first: the key, the browser's origin, and the shape of any error."""
+
+import ipaddress
+import logging
+import traceback
+from contextlib import suppress
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+from yarl import URL
+
+from engine.protocol.errors import RequestError
+from gateway import dialects
+from gateway.auth.keys import Keyring, User
+from gateway.config.settings import Settings
+from gateway.http.responder import refusal
+
+USER = web.RequestKey("user", User)
+OPEN_PATHS = {"/", "/health", "/v1/health", "/dashboard"}  # the page asks for a key by itself
+OPEN_FOLDER = "/dashboard/static/"
+# Names that no public DNS can give out, so none can be pointed at us by an outsider.
+PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc", ".home.arpa")
+
+log = logging.getLogger(__name__)
+
+
+def require_admin(request: web.Request) -> None:
+    """Other teams' hit counts and timings would tell a user what they have asked."""
+    if not request[USER].is_admin:
+        raise RequestError("This needs an admin key.", status=403)
+
+
+class Access:
+    def __init__(self, settings: Settings, keyring: Keyring) -> None:
+        self._keyring = keyring
+        self._hosts = {name.lower() for name in (settings.host, *settings.allow_host)}
+        self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
+
+    def middleware(self) -> Middleware:
+        @web.middleware
+        async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+            try:
+                return self._check(request) or await handler(request)
+            except RequestError as error:
+                return _refusal(request, error)
+            except web.HTTPClientError as error:
+                message = f"{error.reason}: {request.method} {request.path}"
+                return _refusal(request, RequestError(message, status=error.status))
+            except Exception as error:
+                # The message is left out, since it may quote the request.
+                log.error("%s at %s", type(error).__name__, _origin_of(error))
+                return _refusal(request, RequestError("The gateway failed.", status=500))
+
+        return admit
+
+    async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        origin = request.headers.get("Origin")
+        if origin and (self._keyring.is_locked or origin.lower() in self._origins):
+            response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = "*"
+            response.headers["Vary"] = "Origin"
+
+    def _check(self, request: web.Request) -> web.Response | None:
+        self._keyring.refresh()
+        if not self._keyring.is_locked and request.path != "/health":
+            self._check_browser(request)
+        if request.method == "OPTIONS":
+            asked = request.headers.get("Access-Control-Request-Headers", "*")
+            allowed = {
+                "Access-Control-Allow-Headers": asked,
+                "Access-Control-Allow-Methods": "GET, POST",
+            }
+            return web.Response(status=204, headers=allowed)
+        if request.path not in OPEN_PATHS and not request.path.startswith(OPEN_FOLDER):
+            scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+            presented = (
+                bearer if scheme.lower() == "bearer" else "",
+                request.headers.get("x-api-key", ""),
+            )
+            request[USER] = self._keyring.identify(*(secret.strip() for secret in presented))
+        return None
+
+    def _check_browser(self, request: web.Request) -> None:
+        """Without keys, any web page that the user visits could otherwise use the gateway."""
+        if not self._is_own_name(request.host):
+            message = "This host name is not the gateway's. Set keys, or add it with --allow-host."
+            raise RequestError(message, status=403)
+        if (origin := request.headers.get("Origin")) and not self._allows(origin, request.host):
+            message = "Pages of this origin may not call the gateway. See --allow-origin."
+            raise RequestError(message, status=403)
+
+    def _allows(self, origin: str, host: str) -> bool:
+        return origin.lower() in self._origins or origin.partition("://")[2] == host
+
+    def _is_own_name(self, authority: str) -> bool:
+        try:
+            name = (URL.build(authority=authority).host or "").lower()
+        except ValueError:
+            return False
+        if name in self._hosts or "." not in name or name.endswith(PRIVATE_SUFFIXES):
+            return True
+        with suppress(ValueError):
+            return bool(ipaddress.ip_address(name).version)
+        return False
+
+
+def _refusal(request: web.Request, error: RequestError) -> web.Response:
+    response = refusal(dialects.dialect_of(request), error, {})
+    if error.status in (408, 413) or request.content.exception():
+        response.force_close()  # the body was given up on, so no request can follow it
+    return response
+
+
+def _origin_of(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    return " < ".join(f"{frame.filename}:{frame.lineno}" for frame in reversed(frames))

@@ -1,0 +1,106 @@
+"""The routes that need no slot: a model's tokenizer, template and properties."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from engine.protocol.errors import ContextOverflowError, Json, RequestError
+from engine.protocol.web import json_response, read_json
+from gateway.auth.keys import User
+from gateway.backends.backend import Backend
+from gateway.backends.client import BackendError
+from gateway.backends.registry import Registry
+from gateway.http.access import USER, require_admin
+from gateway.request import calls
+from gateway.request.calls import Call
+from gateway.routing.intake import Intake
+
+SLOT_FIELDS = ("id", "n_ctx", "is_processing", "n_prompt_tokens")  # the others can hold a prompt
+SLOTS_SECONDS = 2
+
+T = TypeVar("T")
+
+
+class Inspection:
+    def __init__(self, intake: Intake, models: Registry) -> None:
+        self._intake = intake
+        self._models = models
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/tokenize", self.forward),
+            web.post("/detokenize", self.forward),
+            web.post("/apply-template", self.apply_template),
+            web.post("/v1/chat/completions/input_tokens", self.input_tokens),
+            web.post("/chat/completions/input_tokens", self.input_tokens),
+            web.get("/props", self.props),
+            web.get("/slots", self.slots),
+        ]
+
+    async def forward(self, request: web.Request) -> web.Response:
+        body = await read_json(request)
+        backends = self._backends(request[USER], body.get("model"))
+        return json_response(await ask_any(backends, lambda one: one.post(request.path, body)))
+
+    async def apply_template(self, request: web.Request) -> web.Response:
+        call, backends = self._as_sent(request[USER], Call(calls.CHAT, await read_json(request)))
+        return json_response(await ask_any(backends, lambda one: one.post(request.path, call.body)))
+
+    async def input_tokens(self, request: web.Request) -> web.Response:
+        count = await self.count_tokens(request[USER], Call(calls.CHAT, await read_json(request)))
+        return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+    async def count_tokens(self, user: User, call: Call) -> int:
+        call, backends = self._as_sent(user, call)
+
+        async def count(backend: Backend) -> int:
+            if backend.tokenizer is None:
+                raise RequestError("This model's server cannot count tokens.", status=501)
+            try:
+                return len(await backend.tokenizer.tokens(call.body, user.scope))
+            except ContextOverflowError as error:
+                return error.prompt_tokens
+
+        return await ask_any(backends, count)
+
+    async def props(self, request: web.Request) -> web.Response:
+        backends = self._backends(request[USER], request.query.get("model"))
+        props = backends[0].profile.props
+        public = {
+            key: value for key, value in props.items() if key not in ("warmslot", "media_marker")
+        }
+        return json_response(public | {"total_slots": sum(b.profile.slots for b in backends)})
+
+    async def slots(self, request: web.Request) -> web.Response:
+        require_admin(request)
+        backends = self._backends(request[USER], request.query.get("model"))
+        listed = await asyncio.gather(*map(slots_of, backends))
+        return json_response([slot for slots in listed for slot in slots])
+
+    def _backends(self, user: User, model: Any) -> list[Backend]:
+        return self._models.of(user)[self._models.resolve(user, model)]
+
+    def _as_sent(self, user: User, call: Call) -> tuple[Call, list[Backend]]:
+        call, _, backends = self._intake.prepare(user, call)
+        return self._intake.for_template(call, backends), backends
+
+
+async def slots_of(backend: Backend) -> list[Json]:
+    with suppress(BackendError, RequestError, TimeoutError):
+        async with asyncio.timeout(SLOTS_SECONDS):
+            return [
+                {key: slot[key] for key in SLOT_FIELDS if key in slot} | {"backend": backend.name}
+                for slot in await backend.get("/slots")
+            ]
+    return []
+
+
+async def ask_any(backends: list[Backend], ask: Callable[[Backend], Awaitable[T]]) -> T:
+    for backend in backends:
+        if backend.is_up:
+            with suppress(BackendError):
+                return await ask(backend)
+    raise RequestError("No backend of this model is up.", status=503, retry_after=1)

@@ -1,0 +1,44 @@
+"""The one shape that every request takes, whatever dialect it arrived in."""
+
+from dataclasses import dataclass
+
+from engine.protocol.errors import Json
+from gateway.request.conversation import has_media
+
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
+NATIVE = "/completion"
+INFILL = "/infill"
+EMBEDDINGS = "/v1/embeddings"
+AUDIO = ("/v1/audio/transcriptions", "/audio/transcriptions", "/v1/audio/speech", "/audio/speech")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request to one of llama-server's routes. Unknown fields and key order survive."""
+
+    path: str
+    body: Json
+    rewrites: tuple[str, ...] = ()
+    """The names of the changes that were made to the model's input, for the metrics."""
+    dropped_messages: int = 0
+    dropped_tokens: int = 0
+
+    @property
+    def is_stream(self) -> bool:
+        return self.body.get("stream") is True
+
+    @property
+    def generates(self) -> bool:
+        return self.path in (CHAT, TEXT, NATIVE, INFILL)
+
+    @property
+    def reuses_cache(self) -> bool:
+        return self.generates or self.path in AUDIO
+
+    @property
+    def has_media(self) -> bool:
+        if self.path == CHAT:
+            return has_media(self.body["messages"])
+        prompt = self.body.get("prompt")
+        return any(isinstance(p, dict) for p in (prompt if isinstance(prompt, list) else [prompt]))

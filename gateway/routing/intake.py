@@ -1,0 +1,117 @@
+"""Gets a call ready for routing: its model, the rewrites, and trimming if it is too long."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import StrictBool
+
+from engine.protocol.errors import ContextOverflowError, Json, RequestError
+from engine.protocol.options import Count, Fields
+from engine.protocol.tokens import fit_prompt, kept_tokens
+from gateway.auth.keys import User
+from gateway.backends.attempt import Ticket
+from gateway.backends.backend import Backend
+from gateway.backends.client import BackendError
+from gateway.backends.registry import Registry
+from gateway.config.settings import Settings
+from gateway.request import calls, rewrites, trimming
+from gateway.request.calls import Call
+from gateway.request.conversation import Outline, check_messages
+
+# Clients cannot choose a slot, shift KV, or read a server's debugging output.
+FORBIDDEN_FIELDS = {"id_slot", "slot_id", "n_cache_reuse", "verbose"}
+# Tokenizers go by these, so a stray one would have them describe a prompt that is never sent.
+PROMPT_FIELDS = {calls.CHAT: "messages", calls.INFILL: "input_prefix"}
+
+
+class GatewayOptions(Fields):
+    """The fields that the gateway acts on. A backend checks all the others."""
+
+    stream: StrictBool = False
+    stream_options: Json = {}
+    cache_prompt: StrictBool = True
+    deterministic: StrictBool = False
+    truncation: Literal["auto", "disabled"] | None = None
+    n_keep: Count = 0
+
+
+class Intake:
+    def __init__(self, settings: Settings, models: Registry) -> None:
+        self._settings = settings
+        self._models = models
+
+    async def ticket(self, user: User, call: Call) -> Ticket:
+        call, model, backends = self.prepare(user, call)
+        if call.generates and call.body.get("truncation") == "auto":
+            with suppress(BackendError):  # then the backend that takes it has the last word
+                call = await self._fit(call, backends, user)
+        call = self.for_template(call, backends)
+        outline = Outline.of(call.body, user.scope) if call.path == calls.CHAT else None
+        return Ticket(user, model, call, outline)
+
+    def prepare(self, user: User, call: Call) -> tuple[Call, str, list[Backend]]:
+        model = self._models.resolve_call(user, call)
+        dropped = FORBIDDEN_FIELDS | {
+            key for path, key in PROMPT_FIELDS.items() if path != call.path
+        }
+        body = {key: value for key, value in call.body.items() if key not in dropped}
+        if call.generates:
+            body |= self._generation_fields(call)
+        call = replace(call, body=body)
+        if call.path == calls.CHAT:
+            check_messages(body)
+            if self._settings.drop_billing_header:
+                call = rewrites.drop_billing_header(call)
+        return call, model, self._models.candidates(user, model, call)
+
+    def for_template(self, call: Call, backends: list[Backend]) -> Call:
+        is_refused = not all(backend.driver.takes_late_system for backend in backends)
+        if call.path == calls.CHAT and is_refused and self._settings.rewrite_late_system:
+            return rewrites.inline_late_system(call)
+        return call
+
+    def _generation_fields(self, call: Call) -> Json:
+        options = GatewayOptions.read(call.body)
+        fields: Json = {"cache_prompt": options.cache_prompt}
+        if options.stream and call.path in (calls.CHAT, calls.TEXT):
+            fields["stream_options"] = options.stream_options | {"include_usage": True}
+        match call.body:  # llama-server takes a named tool for "auto"
+            case {
+                "tools": [{"function": {"name": only}}],
+                "tool_choice": {"function": {"name": named}},
+            } if only == named:
+                fields["tool_choice"] = "required"
+        if options.truncation is None and self._settings.overflow == "trim":
+            fields["truncation"] = "auto"
+        return fields
+
+    async def _fit(self, call: Call, backends: list[Backend], user: User) -> Call:
+        backend = min(backends, key=lambda one: (not one.is_up, one.profile.context))
+        tokenizer, context = backend.tokenizer, backend.profile.context
+        if tokenizer is None:
+            return call
+
+        async def count(body: Json) -> int:
+            try:
+                rewritten = self.for_template(replace(call, body=body), backends)
+                return len(await tokenizer.tokens(rewritten.body, user.scope))
+            except ContextOverflowError as error:
+                return error.prompt_tokens
+
+        if call.path == calls.CHAT:
+            return await trimming.trim(call, context, count)
+        if backend.profile.kind == "worker":  # which does the same for itself
+            return call
+        try:
+            tokens = await tokenizer.tokens(call.body, user.scope)
+        except RequestError:
+            return call
+        n_keep = GatewayOptions.read(call.body).n_keep
+        bos = len(await tokenizer.tokens({"prompt": ""}, user.scope))
+        fitted = fit_prompt(tokens, context, kept_tokens(tokens, n_keep, bos))
+        if dropped := len(tokens) - len(fitted):
+            return replace(
+                call, body=call.body | {"prompt": fitted.tolist()}, dropped_tokens=dropped
+            )
+        return call

@@ -1,0 +1,69 @@
+"""Tries a request until a backend has served it, or it is clear that none will."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from itertools import chain, repeat
+from typing import TypeVar
+
+from engine.protocol.errors import RequestError
+from gateway.backends.attempt import Placement, Ticket
+from gateway.backends.client import BackendError, RefusalError, StaleError
+from gateway.backends.driver import PlaceAgainError
+from gateway.backends.fleet import Fleet
+from gateway.backends.registry import Registry
+from gateway.routing.dispatcher import Dispatcher
+
+ATTEMPTS = 3
+ATTEMPTS_ON_STALE_KNOWLEDGE = 8
+QUICK_PLACINGS, PAUSE_SECONDS = 4, 0.05
+
+T = TypeVar("T")
+
+
+class Retries:
+    def __init__(self, dispatcher: Dispatcher, models: Registry, fleet: Fleet) -> None:
+        self._dispatcher = dispatcher
+        self._models = models
+        self._fleet = fleet
+
+    async def run(
+        self,
+        ticket: Ticket,
+        serve: Callable[[Placement], Awaitable[T]],
+        has_replied: Callable[[], bool] = lambda: False,
+    ) -> T:
+        """A failure is the client's problem only once it has been sent a part of the reply."""
+        failures = stale = 0
+        pauses = chain([0.0] * QUICK_PLACINGS, repeat(PAUSE_SECONDS))
+        async with self._dispatcher.admit(ticket):
+            while True:
+                try:
+                    async with self._dispatcher.place(ticket) as placement:
+                        return await serve(placement)
+                except PlaceAgainError:
+                    await asyncio.sleep(next(pauses))
+                except BackendError as error:
+                    stale += isinstance(error, StaleError)
+                    failures += not isinstance(error, StaleError)
+                    is_spent = failures == ATTEMPTS or stale == ATTEMPTS_ON_STALE_KNOWLEDGE
+                    await self._learn_from(error, ticket, is_last=is_spent or has_replied())
+                await self._models.reload(ticket.user, ticket.model)
+                await self._dispatcher.look_again(ticket)
+
+    async def _learn_from(self, error: BackendError, ticket: Ticket, *, is_last: bool) -> None:
+        """Raises the client's error, if there is to be no further attempt."""
+        backend = ticket.placed.result().backend
+        if not isinstance(error, StaleError):
+            ticket.failed_at.add(backend.name)
+        if isinstance(error, StaleError | RefusalError):
+            await self._fleet.recheck(backend)
+        else:
+            self._fleet.suspect(backend)
+        if isinstance(error, RefusalError) and backend.is_up:
+            others = self._models.candidates(ticket.user, ticket.model, ticket.call)
+            is_last |= all(one.name in ticket.failed_at or not one.is_up for one in others)
+            if is_last and error.status != 401:  # that one is about our key, not the client's
+                retry_after = 1 if error.status == 503 else None
+                raise RequestError(str(error), status=error.status, retry_after=retry_after)
+        if is_last:
+            raise RequestError(f"The backend {backend.name} failed: {error}", status=502)
