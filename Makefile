@@ -7,7 +7,10 @@ BIN := .venv/bin
 run: .venv/runtime
 	$(BIN)/warmslot serve --model $(MODEL) $(ARGS)
 
+# The tests start hundreds of processes, which would each compile the source where Python may not
+# write its bytecode.
 test: lint
+	$(BIN)/python -m compileall -q engine gateway
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/dev

@@ -16,7 +16,7 @@ from statistics import median
 from bench import servers, tools
 from bench.servers import Server
 from bench.workloads import Setup
-from engine.cache.stores.disk import DiskTier
+from engine.cache.stores.disk import DiskStore
 from engine.cache.tiers import entries
 from engine.protocol.blocks import root_hash
 from engine.protocol.errors import Json
@@ -76,9 +76,10 @@ def restore(server: Server, tokens: int) -> float:
 
 def start_with_cache(model: Path, blocks: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        disk = DiskTier(Path(folder), 2**34)
+        disk = DiskStore(Path(folder), 2**34)
         for entry in entries(root_hash("", ""), as_tokens(range(64 * blocks))):
             disk.write(entry, b"KV", 0)
+        disk.close()
         with servers.warmslot("--model", model, "--cache-dir", folder) as server:
             server.stop()
             return milliseconds(server.start)

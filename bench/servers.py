@@ -8,10 +8,11 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
+from unittest import mock
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -104,6 +105,16 @@ class Server:
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
         )
+
+
+@contextmanager
+def patched(code: str) -> Iterator[None]:
+    """Every Python process that is started meanwhile runs `code` first."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "sitecustomize.py").write_text(code)
+        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        with mock.patch.dict(os.environ, PYTHONPATH=path):
+            yield
 
 
 def is_healthy(server: Server) -> bool:

@@ -58,8 +58,8 @@ class Backend:
         evicted = [
             self.cache.popitem(last=False)[0] for _ in range(len(self.cache) - self.capacity)
         ]
-        self.index.change(self.name, CacheEvent("pool", "add", request.blocks[hits:]))
-        self.index.change(self.name, CacheEvent("pool", "drop", evicted))
+        self.index.change(self.name, CacheEvent("ram", "add", request.blocks[hits:]))
+        self.index.change(self.name, CacheEvent("ram", "drop", evicted))
         computed = max(0, request.tokens - hits * BLOCK_TOKENS)
         self.computed += computed
         return computed
@@ -101,7 +101,7 @@ def simulate(
         is_opening = max(matches.values(), default=0) <= 1
         options = [
             planner.Option(
-                cached=min(request.tokens, matches.get(Holder(b.name, "pool"), 0) * BLOCK_TOKENS),
+                cached=min(request.tokens, matches.get(Holder(b.name, "ram"), 0) * BLOCK_TOKENS),
                 restored=0,
                 wait=b.load.backlog(now),
                 speed=speed,

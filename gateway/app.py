@@ -2,31 +2,29 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 from pathlib import Path
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from engine.protocol.errors import StartupError
 from engine.protocol.settings import MAX_BODY_BYTES
 from engine.protocol.web import json_response
 from gateway import dialects
+from gateway.auth.callers import require_admin
 from gateway.auth.keys import Keyring
-from gateway.backends import registry as models
 from gateway.backends.fleet import Fleet
+from gateway.backends.registry import Registry
 from gateway.config.settings import Settings
-from gateway.dialects.base import Dialect, ModelCard
 from gateway.http import warming
-from gateway.http.access import USER, Access, require_admin
+from gateway.http.access import Access
 from gateway.http.inspection import Inspection
 from gateway.http.passthrough import Passthrough
 from gateway.http.relay import Relay
+from gateway.http.service import GatewayService
 from gateway.observe.dashboard import Dashboard
 from gateway.observe.journal import Journal
 from gateway.observe.metrics import Metrics
-from gateway.request.calls import Call
 from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.intake import Intake
 from gateway.routing.retries import Retries
@@ -35,8 +33,6 @@ from gateway.tasks import Tasks
 
 
 class Gateway:
-    """Also the `Service` that the dialects' routes are given."""
-
     def __init__(self, settings: Settings, config_file: Path | None = None) -> None:
         if not (settings.model or settings.upstream):
             raise StartupError("Nothing to serve: give a --model or an --upstream.")
@@ -48,22 +44,21 @@ class Gateway:
                 f"Anyone who can reach {settings.host} could use the gateway. Add a key with "
                 "`warmslot keys add`, or pass --allow-anonymous."
             )
-        self._state = State(settings)
-        self.redis, self.index = self._state.redis, self._state.index
+        self._state = state = State(settings)
+        self.redis = state.redis
         self.fleet = Fleet(settings, self._state, self.keyring)
-        self._models = models.Registry(settings, self.fleet)
-        self.dispatcher = Dispatcher(
-            self.fleet, self._models, self.index, self._state.ledger, settings.max_queue
-        )
-        self._attempts = attempts = Retries(self.dispatcher, self._models, self.fleet)
-        self._metrics = Metrics(self.fleet, self.dispatcher, self.redis)
+        registry = Registry(settings, self.fleet)
+        self._dispatcher = dispatcher = Dispatcher(self.fleet, registry, state, settings.max_queue)
+        retries, intake = Retries(dispatcher, registry, self.fleet), Intake(settings, registry)
+        self._metrics = Metrics(self.fleet, dispatcher, self.redis)
         self.journal = Journal(self._metrics.observe_gap)
         self.journal.listeners.append(self._metrics.count)
-        self._dashboard = Dashboard(self.journal, self.fleet, self.index, self.dispatcher)
-        intake = Intake(settings, self._models)
-        self._relay = Relay(self._models, intake, attempts, self.journal)
-        self._inspection = Inspection(intake, self._models)
-        self._warming = warming.Warming(self.fleet, self._models, intake, attempts, self.keyring)
+        self._dashboard = Dashboard(self.journal, self.fleet, dispatcher)
+        self._relay = Relay(registry, intake, dispatcher, retries, self.journal)
+        self._passthrough = Passthrough(registry, retries, self.journal)
+        self._inspection = Inspection(intake, registry)
+        self._service = GatewayService(self._relay, registry, self._inspection)
+        self._warming = warming.Warming(self.fleet, registry, intake, retries, self.keyring)
         self.journal.listeners.append(self._warming.note)
         self._warm_prompts = [body for file in settings.warm for body in warming.read_prompts(file)]
 
@@ -73,10 +68,10 @@ class Gateway:
         app.on_response_prepare.append(access.add_cors_headers)
         app.add_routes(
             [
-                *dialects.routes(self),
+                *dialects.routes(self._service),
                 *self._inspection.routes(),
                 *self._dashboard.routes(),
-                *Passthrough(self._models, self._attempts, self.journal).routes(),
+                *self._passthrough.routes(),
                 web.post("/warm", self._warming.handle),
                 web.get("/metrics", self._serve_metrics),
                 web.get("/health", self._health),
@@ -90,33 +85,22 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._state.running())
+            dispatching, warmers = Tasks(), Tasks()
+            stack.push_async_callback(dispatching.cancel)
+            dispatching.spawn(self._dispatcher.run())
+            dispatching.spawn(self._dispatcher.keep_looking_up())
             await stack.enter_async_context(self.fleet.running())
             self._check_model_names()
-            tasks = Tasks()
-            stack.push_async_callback(tasks.cancel)
-            tasks.spawn(self.dispatcher.run())
+            stack.push_async_callback(warmers.cancel)
             if self._warm_prompts:
                 await self._warming.warm_what_is_new(self._warm_prompts)
-                tasks.spawn(self._warming.keep_warm(self._warm_prompts))
+                warmers.spawn(self._warming.keep_warm(self._warm_prompts))
             self.is_ready = True
             yield
 
     async def drain(self) -> None:
         self.is_ready = False
         await self._relay.drain(self.settings.drain_seconds)
-
-    def relay(self, dialect: type[Dialect]) -> Handler:
-        return partial(self._relay.serve, dialect)
-
-    def models(self, request: web.Request) -> list[ModelCard]:
-        return self._models.cards(request[USER])
-
-    def model(self, request: web.Request, name: str | None) -> ModelCard:
-        model = self._models.resolve(request[USER], name)
-        return models.card(model, self._models.of(request[USER])[model])
-
-    async def count_tokens(self, request: web.Request, call: Call) -> int:
-        return await self._inspection.count_tokens(request[USER], call)
 
     def _check_model_names(self) -> None:
         """An upstream's models may yet appear, but our own are all known by now."""

@@ -1,17 +1,14 @@
-"""RAM and disk as one store. RAM takes a block at once, and a thread writes it to disk behind."""
+"""A list of block stores, nearest first, used as one."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import dropwhile
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from engine.cache.stores.catalog import Catalog, Entry
-from engine.cache.stores.disk import DiskTier
-from engine.cache.stores.ram import RamTier
+from engine.cache.stores.store import BlockStore
 from engine.protocol.blocks import BLOCK_TOKENS, BlockHash, chain
 from engine.protocol.tokens import Tokens
-
-T = TypeVar("T")
 
 
 class Stored(NamedTuple):
@@ -32,16 +29,9 @@ def entries(root: BlockHash, tokens: Tokens) -> list[Entry]:
 
 
 class Tiers:
-    def __init__(self, ram: RamTier, disk: DiskTier | None) -> None:
-        self.ram = ram
-        self.disk = disk
-        self._writer = ThreadPoolExecutor(1, "disk")
-        self._unwritten: dict[BlockHash, Future[None]] = {}
+    def __init__(self, stores: Sequence[BlockStore]) -> None:
+        self.stores = stores
         self._damaged: set[BlockHash] = set()
-
-    @property
-    def is_enabled(self) -> bool:
-        return self.ram.budget > 0 or self.disk is not None
 
     def follow(self, blocks: list[Entry], start: int) -> list[Stored]:
         """The stored blocks that continue a prompt from the position `start`, to the token."""
@@ -58,7 +48,8 @@ class Tiers:
                 if common < BLOCK_TOKENS:
                     return
 
-        self._ask(extend)
+        for store in self.stores:
+            store.query(extend)
         return found
 
     def last_checkpoint(self, blocks: list[Entry], after: int, limit: int) -> Entry | None:
@@ -74,69 +65,55 @@ class Tiers:
                     return found
             return None
 
-        return max(filter(None, self._ask(search)), key=lambda found: found.end, default=None)
+        latest = (store.query(search) for store in self.stores)
+        return max(filter(None, latest), key=lambda found: found.end, default=None)
 
     def read(self, entry: Entry) -> tuple[str, bytes | memoryview] | None:
-        """The tier that has the entry, and its bytes."""
-        if blob := self.ram.read(entry):
-            return "ram", blob
-        if self.disk and (stored := self.disk.read(entry)):
-            return "disk", stored
-        return None
+        """The name of the nearest store that has the entry, and its bytes."""
+        found = ((store.name, blob) for store in self.stores if (blob := store.read(entry)))
+        return next(found, None)
 
     def discard(self, entry: Entry) -> None:
-        """Forget an entry that would not load, even if the disk cannot be changed."""
-        self.ram.discard(entry)
+        """Forget an entry that would not load, even if a store cannot be changed."""
         self._damaged.add(entry.key)
-        if self.disk:
-            self._writer.submit(self.disk.discard, entry)
+        for store in self.stores:
+            store.discard(entry)
 
     def touch(self, used: list[Entry], conversation_tokens: int) -> None:
-        keys = [entry.key for entry in used]
-        self.ram.catalog.touch(keys, conversation_tokens)
-        if self.disk:
-            self._writer.submit(self.disk.touch, keys, conversation_tokens)
+        for store in self.stores:
+            store.touch([entry.key for entry in used], conversation_tokens)
 
     def store(
         self, wanted: list[Entry], export: Callable[[Entry], bytes], conversation_tokens: int
     ) -> Iterator[None]:
-        """Store the entries that are missing, and yield after each."""
+        """Give each store the entries that it lacks, and yield after each entry."""
         self.touch(wanted, conversation_tokens)
-        on_disk = self.disk and self.disk.query(lambda c: {e.key for e in wanted if c.covers(e)})
-        on_disk = on_disk or set()
+        held = {store: store.query(partial(_covered, wanted)) or set() for store in self.stores}
         # A restore stops at the first damaged block, so those after it are unchecked.
         for suspect in dropwhile(lambda entry: entry.key not in self._damaged, wanted):
-            on_disk.discard(suspect.key)
-            if self.disk:
-                self._writer.submit(self.disk.discard, suspect)
             self._damaged.discard(suspect.key)
-        ram_has_room = self.ram.budget > 0
+            for store in self.stores:
+                held[store].discard(suspect.key)
+                store.discard(suspect)
         for entry in wanted:
-            for_ram = ram_has_room and not self.ram.catalog.covers(entry)
-            for_disk = self.disk is not None and entry.key not in on_disk
-            if not (for_ram or for_disk):
+            if not (takers := [store for store in held if entry.key not in held[store]]):
                 continue
-            blob = self.ram.read(entry) or export(entry)
-            if self.disk and for_disk:
-                self._write_behind(self.disk, entry, blob, conversation_tokens)
-            displaced = self.ram.write(entry, blob, conversation_tokens) if for_ram else []
-            if self.ram.read(entry) is None:
-                ram_has_room = ram_has_room and (entry.is_checkpoint or not for_ram)
-                displaced.append(entry.key)
-            # A blob waits for the disk only while RAM holds it, so the backlog is within budget.
-            for key in displaced:
-                if write := self._unwritten.get(key):
-                    write.result()
+            blob = self._in_memory(entry) or export(entry)
+            displaced: list[BlockHash] = []
+            for store in takers:
+                if (victims := store.write(entry, blob, conversation_tokens)) is None:
+                    del held[store]  # it would refuse the later blocks too
+                displaced += victims or ()
+            # A blob waits to be written only while RAM holds it, so the backlog is within budget.
+            for store in self.stores:
+                store.finish_writing(
+                    displaced if self._in_memory(entry) else [*displaced, entry.key]
+                )
             yield
 
-    def close(self) -> None:
-        self._writer.shutdown()
+    def _in_memory(self, entry: Entry) -> bytes | None:
+        return next(filter(None, (store.in_memory(entry) for store in self.stores)), None)
 
-    def _write_behind(self, disk: DiskTier, entry: Entry, blob: bytes, tokens: int) -> None:
-        key = entry.key
-        if key not in self._unwritten:
-            self._unwritten[key] = write = self._writer.submit(disk.write, entry, blob, tokens)
-            write.add_done_callback(lambda _: self._unwritten.pop(key))
 
-    def _ask(self, question: Callable[[Catalog], T]) -> list[T | None]:
-        return [question(self.ram.catalog), self.disk.query(question) if self.disk else None]
+def _covered(wanted: list[Entry], catalog: Catalog) -> set[BlockHash]:
+    return {entry.key for entry in wanted if catalog.covers(entry)}

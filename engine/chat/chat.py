@@ -1,5 +1,6 @@
 """One model's side of a conversation: the prompt for a request, and how to read the reply."""
 
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -41,7 +42,7 @@ class Chat:
         )
 
     def prepare(self, body: Json, quote: Quote) -> Turn:
-        request = ChatRequest.parse(body)
+        request = ChatRequest.read(body)
         tools = request.callable_tools()
         if tools and not self.supports_tools:
             raise invalid(
@@ -64,9 +65,14 @@ class Chat:
         grammar = reply_grammar(shape, tokens) if shape.is_constrained else None
         return Turn(prompt, grammar, frozenset(tokens.values()), shape)
 
-    def next_prompts(self, body: Json, reply: Json, quote: Quote) -> tuple[str, str]:
-        """Two likely next prompts, which differ from the first character that is still unknown."""
-        request = ChatRequest.parse(body)
+    def next_opening(self, body: Json, turn: Turn, reply: Json, quote: Quote) -> str:
+        """The likely next prompt, up to the first character that is still unknown."""
+        content = reply.get("content") or ""
+        if body["messages"][-1]["role"] != "assistant" and not reply.get("tool_calls"):
+            after = self._template.after_reply(content != content.strip(), bool(body.get("tools")))
+            if after is not None:
+                return f"{turn.prompt}{quote(reply)['content']}{after}"
+        request = ChatRequest.read(body)
         history = request.messages
         answer = Message.model_validate({"role": "assistant", "content": ""} | reply)
         if not any(message.reasoning_content for message in history):
@@ -75,14 +81,10 @@ class Chat:
             history = history[:-1]
             answer.content = prefill.content + answer.content
             answer.reasoning_content = prefill.reasoning_content + answer.reasoning_content
-
-        def followed_by(text: str) -> str:
-            calls = answer.tool_calls or []
-            results = [Message(role="tool", content=text, tool_call_id=call.id) for call in calls]
-            following = results or [Message(role="user", content=text)]
-            return self._render(request, [*history, answer, *following], quote, for_reply=True)
-
-        return followed_by("a"), followed_by("b")
+        unknown, calls = secrets.token_hex(8), answer.tool_calls or []
+        results = [Message(role="tool", content=unknown, tool_call_id=call.id) for call in calls]
+        messages = [*history, answer, *(results or [Message(role="user", content=unknown)])]
+        return self._render(request, messages, quote, for_reply=True).partition(unknown)[0]
 
     def _prompt(self, request: ChatRequest, quote: Quote) -> tuple[str, Start]:
         prefill = request.prefill()

@@ -9,14 +9,13 @@ from pydantic import (
     BeforeValidator,
     Field,
     StrictBool,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
 from engine.chat import limits, schemas
 from engine.protocol.errors import Json, RequestError
-from engine.protocol.options import MAX_MESSAGES
+from engine.protocol.options import MAX_MESSAGES, Fields
 
 TOOL_NAME = re.compile(r"[\w.:/-]+")
 TEXT_FIELDS = {
@@ -114,7 +113,7 @@ class ResponseFormat(NamedSchema):
     json_schema: NamedSchema | None = None
 
 
-class ChatRequest(BaseModel):
+class ChatRequest(Fields):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS)
     tool_choice: NamedChoice | str = "auto"
@@ -126,13 +125,6 @@ class ChatRequest(BaseModel):
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = "auto"
     add_generation_prompt: StrictBool | None = None
     continue_final_message: Literal[True, False, "content", "reasoning_content"] | None = None
-
-    @classmethod
-    def parse(cls, body: Json) -> Self:
-        try:
-            return cls.model_validate({k: v for k, v in body.items() if v is not None})
-        except ValidationError as error:
-            raise RequestError.invalid(error) from None
 
     @field_validator("tool_choice")
     @classmethod

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 from jinja2 import TemplateError
@@ -18,6 +19,7 @@ NAME, KEY, VALUE, TEXT, CALL_ID = (
     "trialid01",
 )
 QUESTION = {"role": "user", "content": TEXT}
+SYSTEM = {"role": "system", "content": VALUE}
 PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": ""}}}
 TOOL = {"type": "function", "function": {"name": NAME, "description": "", "parameters": PARAMETERS}}
 
@@ -42,16 +44,21 @@ class ChatTemplate:
         self.thinking = next((style for style in THINKING if style.sign in source), None)
 
         in_parts = QUESTION | {"content": [{"type": "text", "text": TEXT}]}
-        system = {"role": "system", "content": VALUE}
         reads_strings = TEXT in self._try([QUESTION])
         self.needs_parts = not reads_strings and TEXT in self._try([in_parts])
-        self.lacks_system_role = reads_strings and VALUE not in self._try([system, QUESTION])
+        self.lacks_system_role = reads_strings and VALUE not in self._try([SYSTEM, QUESTION])
         self.lists_tools = NAME in self._try([QUESTION], tools=[TOOL])
 
         trials = ((style, _format_of(self._try_a_call(style))) for style in CALL_STYLES)
         found = ((style, spec) for style, spec in trials if spec)
         self.tool_format: ToolFormat | None
         self.call_style, self.tool_format = next(found, (CALL_STYLES[0], None))
+        cases = product((False, True), repeat=2)
+        self._after_reply = {case: self._try_a_reply(*case) for case in cases}
+
+    def after_reply(self, is_padded: bool, has_tools: bool) -> str | None:
+        """The text between a reply and the next question. None if the history gets rewritten."""
+        return self._after_reply[is_padded, has_tools]
 
     def render(self, variables: Json) -> str:
         try:
@@ -65,6 +72,14 @@ class ChatTemplate:
             return self.render({"messages": messages, "add_generation_prompt": True, **variables})
         except RequestError:
             return ""
+
+    def _try_a_reply(self, is_padded: bool, has_tools: bool) -> str | None:
+        history = [QUESTION] if self.lacks_system_role else [SYSTEM, QUESTION]
+        reply, tools = f" {TEXT} " if is_padded else TEXT, {"tools": [TOOL]} if has_tools else {}
+        turn = [{"role": "assistant", "content": reply}, {"role": "user", "content": CALL_ID}]
+        before, after = self._try(history, **tools) + reply, self._try([*history, *turn], **tools)
+        is_kept = after.startswith(before) and self.thinking is None
+        return after.removeprefix(before).partition(CALL_ID)[0] if is_kept else None
 
     def _try_a_call(self, style: CallStyle) -> str:
         arguments = json.dumps({KEY: VALUE}) if style.text_arguments else {KEY: VALUE}

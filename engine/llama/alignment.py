@@ -17,20 +17,38 @@ NEW_ARRAY = "_Znam"
 WORD = ctypes.sizeof(ctypes.c_size_t)
 
 
-def align_scratch_buffers() -> int:
-    """Returns the imports changed: none where the linker made them read-only, or off Linux."""
+def align_scratch_buffers() -> str | None:
+    """Returns the reason if it could not. llama.cpp then works as it always does."""
     if sys.platform != "linux":
-        return 0
-    unaligned = ctypes.cast(libggml[NEW_ARRAY], ctypes.c_void_p).value
-    aligned = ctypes.cast(ctypes.CDLL(None).valloc, ctypes.c_void_p).value
+        return "it is done only on Linux"
+    try:
+        return _redirect_import()
+    except Exception as error:  # a faster kernel is never worth a worker
+        return f"{type(error).__name__}: {error}"
+
+
+def _redirect_import() -> str | None:
+    process = ctypes.CDLL(None)
+    functions = (libggml[NEW_ARRAY], process.valloc, process.free)
+    unaligned, aligned, free = (ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions)
+    regions = {
+        range(*(int(address, 16) for address in region.addr.split("-"))): region
+        for region in psutil.Process().memory_maps(grouped=False)
+    }
+
+    def file_of(address: int) -> str:
+        return next(region.path for span, region in regions.items() if address in span)
+
+    # A preloaded allocator may have a `delete[]` that cannot free what `valloc` gave.
+    is_standard = "libstdc++" in file_of(unaligned) or file_of(unaligned) == file_of(free)
+    if not is_standard or file_of(aligned) != file_of(free):
+        return "another allocator is in use"
     changed = 0
-    for region in psutil.Process().memory_maps(grouped=False):
-        if "libggml-cpu" in region.path and "w" in region.perms:
-            start, end = (int(address, 16) for address in region.addr.split("-"))
-            words = np.ctypeslib.as_array(
-                (ctypes.c_size_t * ((end - start) // WORD)).from_address(start)
-            )
+    for span, region in regions.items():
+        if "libggml-cpu" in region.path and region.perms.startswith("rw"):
+            memory = (ctypes.c_size_t * (len(span) // WORD)).from_address(span.start)
+            words = np.ctypeslib.as_array(memory)
             imports = words == unaligned
             words[imports] = aligned
             changed += int(imports.sum())
-    return changed
+    return None if changed else "this build of llama.cpp keeps its imports read-only"

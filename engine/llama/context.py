@@ -3,7 +3,6 @@
 import ctypes
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import llama_cpp as llama
 import numpy as np
@@ -11,7 +10,8 @@ from numpy.typing import NDArray
 
 from engine.llama import library
 from engine.llama.model import Model
-from engine.protocol.tokens import Logits, Tokens
+from engine.protocol.settings import ModelSettings
+from engine.protocol.tokens import Logits, Run, Tokens
 
 WHOLE_STATE = 0
 PARTIAL_STATE = 1  # only what cannot be cut into blocks: window layers and recurrent state
@@ -22,24 +22,15 @@ class LlamaError(Exception):
     """llama.cpp could not allocate or compute."""
 
 
-class Run(NamedTuple):
-    """Consecutive tokens of one sequence. The last `outputs` of them get logits."""
-
-    sequence: int
-    start: int
-    tokens: Tokens
-    outputs: int
-
-
 class Context:
     def __init__(
-        self, model: Model, *, cells: int, sequences: int, batch: int, threads: int
+        self, model: Model, settings: ModelSettings, *, cells: int, sequences: int, batch: int
     ) -> None:
         params = llama.llama_context_default_params()
         params.n_ctx = cells
         params.n_batch = params.n_ubatch = batch
         params.n_seq_max = sequences + 1
-        params.n_threads = params.n_threads_batch = threads
+        params.n_threads = params.n_threads_batch = settings.threads or 1
         params.kv_unified = True  # otherwise sequences cannot share cells
         params.swa_full = False
         params.embeddings = model.is_embedding

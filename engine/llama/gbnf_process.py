@@ -45,7 +45,7 @@ class Follower:
 
 
 def main() -> None:
-    follower = Follower(Model(Path(sys.argv[1]), gpu_layers=0, vocab_only=True).vocabulary)
+    follower = Follower(Model(Path(sys.argv[1]), settings=None).vocabulary)
     with suppress(EOFError, BrokenPipeError):
         while True:
             question = pickle.load(sys.stdin.buffer)

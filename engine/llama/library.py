@@ -27,12 +27,13 @@ _log_callback = llama.llama_log_callback(_keep_errors)
 
 
 @cache
-def start() -> None:
+def start() -> str | None:
+    """Returns the reason if the CPU kernels' buffers could not be aligned."""
     # Otherwise an abort attaches gdb, whose output buries the reason and delays the restart.
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")
     llama.llama_log_set(_log_callback, ctypes.c_void_p())
     llama.llama_backend_init()
-    align_scratch_buffers()
+    return align_scratch_buffers()
 
 
 def take_error() -> str:

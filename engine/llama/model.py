@@ -8,17 +8,18 @@ import llama_cpp as llama
 from engine.llama import library
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.errors import StartupError
+from engine.protocol.settings import ModelSettings
 
 
 class Model:
     def __init__(
-        self, path: Path, *, gpu_layers: int = -1, gpu: int | None = None, vocab_only: bool = False
+        self, path: Path, settings: ModelSettings | None, *, gpu: int | None = None
     ) -> None:
-        """Load `path` onto one `gpu`, or spread over all of them. -1 offloads every layer."""
+        """Load `path` onto one `gpu`, or over all. Without settings, only its vocabulary."""
         library.start()
         params = llama.llama_model_default_params()
-        params.n_gpu_layers = gpu_layers
-        params.vocab_only = vocab_only
+        params.n_gpu_layers = settings.gpu_layers if settings else 0
+        params.vocab_only = settings is None
         if gpu is not None:
             params.split_mode = llama.LLAMA_SPLIT_MODE_NONE
             params.main_gpu = gpu

@@ -5,6 +5,7 @@ from typing import NewType
 import orjson
 from xxhash import xxh3_128_digest
 
+from engine.protocol.errors import Json
 from engine.protocol.tokens import Tokens
 
 BLOCK_TOKENS = 64
@@ -16,9 +17,12 @@ BlockHash = NewType("BlockHash", bytes)
 Chain = list[BlockHash]
 
 
-def root_hash(model: str, scope: str, *, deterministic: bool = False) -> BlockHash:
+def root_hash(model: str, scope: str, request: Json | None = None) -> BlockHash:
     """The empty prefix. Prompts share KV only if they start from the same one."""
-    return BlockHash(xxh3_128_digest(orjson.dumps([model, scope, deterministic])))
+    fields = request or {}
+    is_deterministic = fields.get("deterministic") is True
+    root = BlockHash(xxh3_128_digest(orjson.dumps([model, scope, is_deterministic])))
+    return link(root, orjson.dumps(fields["lora"])) if fields.get("lora") else root
 
 
 def link(parent: BlockHash, content: bytes) -> BlockHash:

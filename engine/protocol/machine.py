@@ -23,6 +23,10 @@ def available_memory() -> int:
     return min([psutil.virtual_memory().available, *(most for (most,) in _limits("memory.max"))])
 
 
+def size_in_words(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
 def _limits(name: str) -> list[tuple[int, ...]]:
     """The numbers in that file of our control group and of each group above it."""
     limits = []

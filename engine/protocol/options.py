@@ -8,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    StrictBool,
     ValidationError,
     field_validator,
     model_validator,
@@ -24,6 +25,7 @@ MAX_GRAMMAR_LENGTH = 256 * 1024
 MAX_LOGIT_BIASES = 16384
 MAX_BIASED_TEXT_LENGTH = 256
 
+REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
 SAMPLER_ORDER = (
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
 )  # fmt: skip
@@ -53,9 +55,11 @@ class Fields(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, frozen=True)
 
     @classmethod
-    def read(cls, body: Json) -> Self:
+    def read(cls, *bodies: Json) -> Self:
+        """A later body wins over an earlier one."""
+        given = {k: v for body in bodies for k, v in body.items() if v is not None}
         try:
-            return cls.model_validate({k: v for k, v in body.items() if v is not None})
+            return cls.model_validate(given)
         except ValidationError as error:
             raise RequestError.invalid(error) from None
 
@@ -113,9 +117,7 @@ class StreamOptions(BaseModel):
 
 
 class GenerationOptions(SamplingOptions):
-    max_tokens: Count = Field(
-        -1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
-    )
+    max_tokens: Count = Field(-1, validation_alias=AliasChoices(*REPLY_LIMITS))
     n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     stop: Annotated[
         list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
@@ -132,7 +134,7 @@ class GenerationOptions(SamplingOptions):
     return_tokens: bool = False
     timings_per_token: bool = False
     cache_prompt: bool = True
-    deterministic: bool = False
+    deterministic: StrictBool = False
     truncation: Literal["auto", "disabled"] = "disabled"
     n_keep: Count = 0
 

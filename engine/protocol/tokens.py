@@ -1,6 +1,7 @@
 """Token sequences, as the engine and the gateway both hold them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,15 @@ from engine.protocol.errors import ContextOverflowError
 
 Tokens = NDArray[np.int32]
 Logits = NDArray[np.float32]
+
+
+class Run(NamedTuple):
+    """Consecutive tokens of one sequence. The last `outputs` of them get logits."""
+
+    sequence: int
+    start: int
+    tokens: Tokens
+    outputs: int
 
 
 def as_tokens(ids: Sequence[int]) -> Tokens:

@@ -1,20 +1,11 @@
 """One reply in the making: its tokens, its text and its end."""
 
-from typing import Literal, NamedTuple
-
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.options import GenerationOptions
 from engine.protocol.tokens import Logits
-from engine.sampling.sampler import Logprobs, Sampler, describe, log_softmax
+from engine.sampling.sampler import Sampler, describe, log_softmax
 from engine.sampling.text import ReplyText
-
-Ending = Literal["eos", "word", "limit"]
-
-
-class Piece(NamedTuple):
-    token: int
-    text: str
-    logprobs: Logprobs | None
+from engine.scheduler.reports import Ending, Finished, Piece
 
 
 class Reply:
@@ -27,7 +18,6 @@ class Reply:
     ) -> None:
         """Control tokens add no text, except the `visible` ones that a parser looks for."""
         self.text = ReplyText(options.stop)
-        self.length = 0
         self.ending: Ending | None = None
         self._vocabulary = vocabulary
         self._sampler = sampler
@@ -36,10 +26,12 @@ class Reply:
         stops = {vocabulary.special_tokens.get(stop) for stop in options.stop}
         self._silent = vocabulary.control_tokens - visible - stops
 
+    def closing(self) -> Finished:
+        return Finished(self.ending or "limit", self.text.held, self.text.stopped_by)
+
     def next(self, logits: Logits) -> Piece:
         scores = None if self._alternatives is None else log_softmax(logits)
         token = self._sampler.sample(logits)
-        self.length += 1
         text = ""
         if token in self._vocabulary.end_tokens:
             self.ending = "eos"

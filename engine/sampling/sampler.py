@@ -3,7 +3,6 @@
 import heapq
 import math
 import secrets
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,16 +13,9 @@ from engine.protocol.errors import RequestError
 from engine.protocol.options import SamplingOptions
 from engine.protocol.tokens import Logits, Tokens, as_tokens
 from engine.sampling.gbnf import Grammar
+from engine.scheduler.reports import Logprobs
 
 RANDOM_SEED = 0xFFFFFFFF  # llama.cpp's spelling of -1
-
-
-class Logprobs(NamedTuple):
-    """The model's own, before any bias, grammar or sampler, unless asked for after them."""
-
-    token: int
-    logprob: float
-    alternatives: list[tuple[int, float]]
 
 
 class Sampler:

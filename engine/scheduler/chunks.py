@@ -1,15 +1,24 @@
-"""Which prompt tokens to compute next. Pure decisions over plain numbers."""
+"""Chunked prefill: how many of each prompt's tokens to compute next."""
 
 from collections.abc import Sequence
 
 TILE = 64  # llama.cpp's fast attention path on CPU takes tokens in tiles of this many
-WORTH_PADDING = 46  # from here on, a whole tile is quicker than the tokens alone
-PATIENCE = 4
 
 
-def due(prefilled_so_far: int, tokens: int) -> int:
-    """A place in line. A short prompt passes a long one, but only for so long."""
-    return prefilled_so_far + PATIENCE * tokens
+class PrefillSpeed:
+    """Prompt tokens a second, lately. It falls as a prompt gets deeper."""
+
+    def __init__(self) -> None:
+        self._tokens = 0.0
+        self._seconds = 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self._tokens / self._seconds if self._seconds else 0.0
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        self._tokens = self._tokens / 2 + tokens
+        self._seconds = self._seconds / 2 + seconds
 
 
 def budget(tokens_per_second: float, seconds: float, batch: int) -> int:
@@ -30,10 +39,6 @@ def share_out(demands: Sequence[int], tokens: int, batch: int) -> list[int]:
 def goes_well_with(position: int, shared: int) -> bool:
     """On a CPU every token of a tile pays for the cells of every sequence in the batch."""
     return position - shared <= max(2 * TILE, shared // 8)
-
-
-def padding(tokens: int) -> int:
-    return TILE - tokens if WORTH_PADDING <= tokens < TILE else 0
 
 
 def _chunk(wanted: int, room: int) -> int:

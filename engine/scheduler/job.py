@@ -1,24 +1,18 @@
-"""One prompt's way through the engine, and what it reports along the way."""
+"""One prompt's way through the engine. Once a job is made, only `Scheduler` changes it."""
 
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from engine.cache.pool import Slot
-from engine.llama.context import Run
+from engine.cache.prefixes import Hit
 from engine.protocol.blocks import BlockHash
-from engine.protocol.errors import RequestError
-from engine.protocol.tokens import Tokens
-from engine.sampling.reply import Ending, Piece, Reply
-from engine.speculation.ngrams import Guess
+from engine.protocol.tokens import Run, Tokens
 
 
 @dataclass
 class JobStats:
     prompt: int
-    computed: int = 0  # prompt tokens, and any that had to be computed again after a pause
+    computed: int = 0  # prompt tokens, and any that had to be computed again after preemption
     reused: Counter[str] = field(default_factory=Counter)  # by tier
     known: int = 0  # prompt tokens seen before, whether or not they could be reused
     generated: int = 0
@@ -41,51 +35,35 @@ class JobStats:
         )
 
 
-class Progress(NamedTuple):
-    processed: int
-
-
-class Finished(NamedTuple):
-    ending: Ending
-    text: str
-    stop_word: str | None
-
-
-Report = Progress | Piece | Finished | RequestError
-
-
 @dataclass(eq=False)
 class Job:
     root: BlockHash
-    tokens: Tokens
-    """The prompt, and then each token of the reply."""
-    reply: Reply | None = None
-    """Without one, the job only puts its prompt into the cache."""
+    prompt: Tokens
     max_tokens: int = 0
-    report: Callable[["Job", Report], None] = lambda job, report: None
+    """With none, the job only puts its prompt into the cache."""
     choice: int = 0
     may_reuse: bool = True
     has_reader: bool = False
     is_deterministic: bool = False
     is_background: bool = False
+    is_cut: bool = False
+    """The prompt was shortened to fit the context."""
     pins_slot: bool = False
     keep_on_overflow: int | None = None
     """Go on past the context limit, keeping this many leading tokens."""
-    checkpoints: set[int] = field(default_factory=set)
-    is_cancelled: bool = False
-    """The one field that another thread may set."""
+    checkpoints: frozenset[int] = frozenset()
 
-    # The rest belongs to the lane.
-    due: int = 0
+    due: int = field(init=False, default=0)
     slot: Slot = field(init=False)
-    restoring: Iterator[None] | None = None
-    awaits: tuple["Job", int] | None = None
-    guess: Guess | None = None
-    started: float | None = None
+    restoring: Hit | None = field(init=False, default=None)
+    """What is still to be loaded from the tiers."""
+    awaits: tuple["Job", int] | None = field(init=False, default=None)
+    started: float | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        self.prompt = self.tokens
-        self.stats = JobStats(len(self.tokens))
+        self.tokens = self.prompt
+        """The prompt, and then each token of the reply."""
+        self.stats = JobStats(len(self.prompt), truncated=self.is_cut)
 
     @property
     def position(self) -> int:
@@ -98,7 +76,7 @@ class Job:
     @property
     def reusable(self) -> Tokens:
         """A reply needs the last token's logits, so that one is always computed."""
-        return self.tokens[:-1] if self.reply else self.tokens
+        return self.tokens[:-1] if self.max_tokens else self.tokens
 
     @property
     def tokens_left(self) -> int:
@@ -106,7 +84,7 @@ class Job:
 
     @property
     def is_decoding(self) -> bool:
-        return self.pending == 1 and self.reply is not None and not self.restoring
+        return self.pending == 1 and self.max_tokens > 0 and not self.restoring
 
     @property
     def until_checkpoint(self) -> int:
@@ -116,13 +94,5 @@ class Job:
 
     def run(self, length: int) -> Run:
         """The next tokens of the prompt."""
-        outputs = int(length == self.pending and self.reply is not None)
+        outputs = int(length == self.pending and self.max_tokens > 0)
         return Run(self.slot.id, self.position, self.tokens[self.position :][:length], outputs)
-
-    def clock(self) -> None:
-        """Bring the timings up to now."""
-        elapsed = time.perf_counter() - (self.started or 0.0)
-        if self.stats.generated:
-            self.stats.reply_seconds = elapsed - self.stats.prompt_seconds
-        else:
-            self.stats.prompt_seconds = elapsed

@@ -21,12 +21,13 @@ from engine.server.embeddings import Embeddings
 from engine.server.feed import Feed
 from engine.server.generation import Generation
 from engine.server.inspection import Inspection
-from engine.server.submission import Submitter
-from engine.worker import worker as workers
+from engine.worker.loading import Loaded, load
+from engine.worker.submission import Submitter
+from engine.worker.worker import Worker
 
 
 async def serve(settings: WorkerSettings, until: asyncio.Event) -> None:
-    loaded, requests = workers.load(settings), Drain()
+    loaded, requests = load(settings), Drain()
     async with _routes(loaded, requests) as routes:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_guard(settings)])
         app.add_routes([*routes, web.get("/health", _health)])
@@ -49,29 +50,26 @@ async def serve(settings: WorkerSettings, until: asyncio.Event) -> None:
 
 
 @asynccontextmanager
-async def _routes(loaded: workers.Loaded, requests: Drain) -> AsyncIterator[list[web.RouteDef]]:
+async def _routes(loaded: Loaded, requests: Drain) -> AsyncIterator[list[web.RouteDef]]:
     if loaded.model.is_embedding:
         yield Embeddings(loaded).routes()
         return
     feed = Feed()
-    feeding = asyncio.create_task(feed.run())
     # One thread computes, from the first probe on. A second would get OpenMP threads of its own,
     # and with more of those than cores they sleep at every barrier, which costs a third.
     in_decode_thread = partial(
         asyncio.get_running_loop().run_in_executor, ThreadPoolExecutor(1, "decode")
     )
-    worker = await in_decode_thread(workers.Worker, loaded, feed.publish)
+    worker = await in_decode_thread(Worker, loaded, feed.publish)
     submitter = Submitter(worker)
     decoding = in_decode_thread(_or_die, worker.loop.run)
-
-    async def events(request: web.Request) -> web.StreamResponse:
-        return await feed.serve(request, worker.tiers.disk)
+    feeding = asyncio.create_task(feed.run(worker.tiers.stores))
 
     try:
         yield [
             *Generation(worker, submitter, requests).routes(),
             *Inspection(worker, submitter).routes(),
-            web.get("/cache/events", events),
+            web.get("/cache/events", feed.serve),
         ]
     finally:
         worker.loop.stop()

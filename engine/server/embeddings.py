@@ -17,9 +17,9 @@ from engine.protocol.options import Fields
 from engine.protocol.tokens import Tokens
 from engine.protocol.web import json_response, read_json
 from engine.server import inspection
-from engine.server.submission import split_prompts
 from engine.worker import sizing
-from engine.worker.worker import Loaded
+from engine.worker.loading import Loaded
+from engine.worker.submission import split_prompts
 
 MAX_INPUTS = 2048
 DEFAULT_CONTEXT = 8192  # a text is one batch, whose attention mask grows with its square

@@ -1,12 +1,13 @@
 """`GET /cache/events`: what each slot and tier holds, and then every change, a line each."""
 
 import asyncio
+from collections.abc import Sequence
 
 import orjson
 from aiohttp import web
 
 from engine.cache.stores.catalog import Catalog
-from engine.cache.stores.disk import DiskTier
+from engine.cache.stores.store import BlockStore
 from engine.protocol.blocks import BlockHash, pack
 from engine.protocol.events import CacheEvent
 from engine.server.mailbox import Mailbox
@@ -19,25 +20,28 @@ class Feed:
         self._mailbox = Mailbox[CacheEvent]()
         self.publish = self._mailbox.post
         self._places: dict[str, set[BlockHash]] = {}
+        self._shared: dict[str, BlockStore] = {}
+        """Other workers change these too, so they are read afresh for each listener."""
         self._listeners: set[asyncio.Queue[CacheEvent]] = set()
 
-    async def run(self) -> None:
+    async def run(self, stores: Sequence[BlockStore]) -> None:
+        self._shared = {store.name: store for store in stores if store.shared_as}
         while True:
             for event in await self._mailbox.take_all():
-                if event.place != "disk":  # which other workers change too, so it is read afresh
+                if event.place not in self._shared:
                     event.apply(self._places.setdefault(event.place, set()))
                 for listener in list(self._listeners):
                     listener.put_nowait(event)
                     if listener.qsize() > MAX_BACKLOG:
                         self._listeners.discard(listener)
 
-    async def serve(self, request: web.Request, disk: DiskTier | None) -> web.StreamResponse:
+    async def serve(self, request: web.Request) -> web.StreamResponse:
         listener = asyncio.Queue[CacheEvent]()
         places = {place: list(blocks) for place, blocks in self._places.items()}
         self._listeners.add(listener)
         try:
-            if disk:
-                places["disk"] = await asyncio.to_thread(lambda: disk.query(Catalog.all_keys) or [])
+            for name, store in self._shared.items():
+                places[name] = await asyncio.to_thread(_all_keys, store)
             response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
             await response.prepare(request)
             for place, blocks in places.items():
@@ -47,6 +51,10 @@ class Feed:
             return response
         finally:
             self._listeners.discard(listener)
+
+
+def _all_keys(store: BlockStore) -> list[BlockHash]:
+    return store.query(Catalog.all_keys) or []
 
 
 def _lines(event: CacheEvent) -> bytes:

@@ -7,17 +7,18 @@ from contextlib import aclosing
 
 from aiohttp import web
 
+from engine.core import Task
 from engine.protocol.drain import Drain
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.settings import PIN_HEADER, SCOPE_HEADER
 from engine.protocol.web import event, json_response, read_json
-from engine.sampling.reply import Piece
-from engine.scheduler.job import Finished, Job, Progress, Report
+from engine.scheduler.job import Job
+from engine.scheduler.reports import Finished, Piece, Progress, Report
 from engine.server.mailbox import Mailbox
 from engine.server.shapes.base import Shape
 from engine.server.shapes.native import NativeShape
 from engine.server.shapes.openai import ChatShape, TextShape
-from engine.server.submission import Submission, Submitter
+from engine.worker.submission import Submission, Submitter
 from engine.worker.worker import Worker
 
 # Each write wakes three processes that compete with decoding for cores, so tokens that come faster
@@ -58,7 +59,8 @@ class Generation:
     ) -> web.StreamResponse:
         body, scope = await read_json(request), request.headers.get(SCOPE_HEADER, "")
         submission = await asyncio.to_thread(submit, body, scope)
-        submission.jobs[0].pins_slot = PIN_HEADER in request.headers
+        if PIN_HEADER in request.headers:
+            submission = submission.pinning_its_slot()
         shape = kind(submission, self._worker.loaded.settings.name, self._submitter.vocabulary)
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
@@ -80,7 +82,9 @@ class Generation:
         except ConnectionError:
             return stream  # the reader left, and a write noticed before the handler was cancelled
         if isinstance(shape, ChatShape) and shape.is_complete:
-            self._prepare_next_turn(shape, body, scope)
+            asyncio.get_running_loop().run_in_executor(
+                None, self._prepare_next_turn, shape, body, scope
+            )
         return stream if stream.prepared else json_response(shape.whole())
 
     async def _run(self, shape: Shape) -> AsyncGenerator[Reports, None]:
@@ -94,9 +98,7 @@ class Generation:
             elif wants_progress or not isinstance(report, Progress):
                 mailbox.post((job, report))
 
-        for job in shape.jobs:
-            job.report = post
-        self._worker.loop.submit(shape.jobs)
+        self._worker.loop.submit([task._replace(report=post) for task in shape.tasks])
         try:
             while not shape.is_complete:
                 reports: Reports = []
@@ -106,11 +108,12 @@ class Generation:
                     reports.append((job, report))
                 yield reports
         finally:
-            for job in shape.jobs:
-                job.is_cancelled = True
+            if not shape.is_complete:
+                self._worker.loop.cancel(shape.jobs)
 
     def _prepare_next_turn(self, shape: ChatShape, body: Json, scope: str) -> None:
         job = shape.jobs[0]
-        if job.reply and job.may_reuse and not (job.is_deterministic or job.stats.truncated):
-            next_form = self._submitter.next_form
-            self._worker.loop.when_idle(lambda: next_form(body, shape.message(job), job, scope))
+        if job.max_tokens and job.may_reuse and not (job.is_deterministic or job.stats.truncated):
+            ahead = self._submitter.next_turn(body, shape.turn, shape.message(job), job, scope)
+            if ahead:
+                self._worker.loop.submit([Task(ahead)])

@@ -15,10 +15,12 @@ from engine.protocol.options import Fields, GenerationOptions
 from engine.protocol.settings import SCOPE_HEADER
 from engine.protocol.tokens import Tokens
 from engine.protocol.web import json_response, read_json
-from engine.server.submission import Submitter, split_prompts
-from engine.worker.worker import Loaded, Worker
+from engine.worker.loading import Loaded
+from engine.worker.submission import Submitter, split_prompts
+from engine.worker.worker import Worker
 
 BOOT = secrets.token_hex(4)  # tells the gateway that this is a new process
+LONGEST_REPLY_SECONDS = 1800  # the gateway asks for a turn's tokens after it has been answered
 
 
 class TokenizeRequest(Fields):
@@ -48,6 +50,7 @@ def props(loaded: Loaded, *, context: int, slots: int, capabilities: list[str]) 
             "capabilities": capabilities,
             "parameters": loaded.model.parameters,
             "device": loaded.device,
+            "alignment_problem": library.start(),
             "trained_context": loaded.model.trained_context,
         },
     }
@@ -98,17 +101,17 @@ class Inspection:
     def routes(self) -> list[web.RouteDef]:
         return [
             *tokenizer_routes(self._worker.loaded, self._submitter.prompts),
-            web.post("/apply-template", in_thread(self._apply_template)),
+            web.post("/apply-template", self.apply_template),
             web.post("/prompt-tokens", self.prompt_tokens),
             web.get("/props", self.props),
             web.get("/slots", self.slots),
             web.get("/statistics", self.statistics),
         ]
 
-    def _apply_template(self, body: Json) -> Json:
-        return {
-            "prompt": self._submitter.prompts.unquote(self._submitter.prepare_turn(body).prompt)
-        }
+    async def apply_template(self, request: web.Request) -> web.Response:
+        body, scope = await read_json(request), request.headers.get(SCOPE_HEADER, "")
+        turn = await asyncio.to_thread(self._submitter.renderer.turn, body, scope, max_age=0)
+        return json_response({"prompt": self._submitter.prompts.unquote(turn.prompt)})
 
     async def prompt_tokens(self, request: web.Request) -> web.Response:
         """The tokens of a chat or a completion in one call, as little-endian 32-bit integers."""
@@ -117,7 +120,7 @@ class Inspection:
 
         def tokenize() -> Tokens:
             if "messages" in body:
-                return prompts.chat(self._submitter.prepare_turn(body).prompt, scope)
+                return self._submitter.renderer.tokens(body, scope, LONGEST_REPLY_SECONDS)
             if "input_prefix" in body:
                 return self._submitter.infill_tokens(body)
             return prompts.completion(
@@ -127,7 +130,7 @@ class Inspection:
         return web.Response(body=(await asyncio.to_thread(tokenize)).astype("<i4").tobytes())
 
     async def props(self, _: web.Request) -> web.Response:
-        worker, chat = self._worker, self._submitter.chat
+        worker, chat = self._worker, self._submitter.renderer.chat
         able = {
             "completion": True,
             "tools": chat.supports_tools,
@@ -141,7 +144,7 @@ class Inspection:
         )
         defaults = GenerationOptions.read(self._submitter.defaults)
         result["default_generation_settings"]["params"] = defaults.model_dump()
-        result["chat_template"] = self._submitter.template
+        result["chat_template"] = self._submitter.renderer.template
         result["warmslot"] |= worker.describe()
         return json_response(result)
 
@@ -151,7 +154,7 @@ class Inspection:
             [
                 {"id": slot.id, "is_processing": slot.is_busy, "n_prompt_tokens": len(slot.tokens)}
                 | shared
-                for slot in self._worker.loop.lane.cache.pool.slots
+                for slot in self._worker.pool.slots
             ]
         )
 

@@ -69,19 +69,3 @@ class SizeCosts:
         for known in list(self._seconds):
             if self._steps - self._last_seen[known] > FORGET_AFTER_STEPS:
                 del self._seconds[known]
-
-
-class PrefillSpeed:
-    """Prompt tokens a second, lately. It falls as a prompt gets deeper."""
-
-    def __init__(self) -> None:
-        self._tokens = 0.0
-        self._seconds = 0.0
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self._tokens / self._seconds if self._seconds else 0.0
-
-    def observe(self, tokens: int, seconds: float) -> None:
-        self._tokens = self._tokens / 2 + tokens
-        self._seconds = self._seconds / 2 + seconds

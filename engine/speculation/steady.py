@@ -8,7 +8,7 @@ with filler if need be, until a different one would have saved that much.
 from collections.abc import Sequence
 
 from engine.speculation.costs import SizeCosts
-from engine.speculation.ngrams import Candidate, Drafter
+from engine.speculation.ngrams import Draftable, Drafter
 
 SIZES = (2, 4, 8, 16, 32, 64)
 STEPS_PER_CHANGE = 1.0
@@ -21,9 +21,9 @@ class SteadyDrafts:
         self._size = 0
         self._savings: dict[int, float] = {}
 
-    def lengths(self, candidates: Sequence[Candidate], room: int) -> list[int]:
-        options = self._drafter.options(candidates)
-        plain = len(candidates)
+    def lengths(self, replies: Sequence[Draftable], room: int) -> list[int]:
+        options = self._drafter.options(replies)
+        plain = len(replies)
         lengths = [0] * plain
         if not options and self._size <= plain:
             return lengths
@@ -38,8 +38,8 @@ class SteadyDrafts:
         spare = self._choose(outlook, plain) - plain
         for _, sequence in options[:spare]:
             lengths[sequence] += 1
-        for sequence, candidate in enumerate(candidates):
-            lengths[sequence] += min(spare - sum(lengths), candidate.most - lengths[sequence])
+        for sequence, reply in enumerate(replies):
+            lengths[sequence] += min(spare - sum(lengths), reply.most - lengths[sequence])
         return lengths
 
     def _choose(self, outlook: dict[int, tuple[float, float]], plain: int) -> int:

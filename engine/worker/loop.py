@@ -1,128 +1,120 @@
-"""The engine's thread. It alone touches the contexts and the cache, so nothing needs a lock."""
+"""The decode thread. It alone touches the contexts and the cache, so nothing needs a lock."""
 
 import queue
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 
 from engine.cache.tiers import Tiers
-from engine.core import Lane
+from engine.core import EngineCore, Task
 from engine.llama.context import LlamaError
 from engine.protocol.errors import RequestError
-from engine.scheduler.deterministic import DeterministicLane
 from engine.scheduler.job import Job
 
 QUIET_SECONDS = 0.2  # idle work waits this long, since an agent's next step may be on its way
-MAX_ERRANDS = 64
-
-Errand = Callable[[], Job | None]
-"""Makes a background job, if it is still worth one."""
-
-
-@dataclass(frozen=True)
-class _Stop:
-    pass
+MAX_BACKGROUND_JOBS = 64
 
 
 class DecodeLoop:
+    """`submit`, `cancel` and `stop` are for other threads. They take effect between two steps."""
+
     def __init__(
-        self, lane: Lane, tiers: Tiers, open_deterministic: Callable[[Job], DeterministicLane]
+        self, core: EngineCore, tiers: Tiers, open_deterministic: Callable[[Job], EngineCore]
     ) -> None:
-        self.lane = lane
+        self.core = core
         self.seconds_busy = 0.0
         self.seconds_computing = 0.0
         self._tiers = tiers
         self._open_deterministic = open_deterministic
-        self._inbox: queue.SimpleQueue[list[Job] | Errand | _Stop] = queue.SimpleQueue()
-        self._errands: deque[Errand] = deque(maxlen=MAX_ERRANDS)
-        self._deterministic_jobs: deque[Job] = deque()
-        self._deterministic: DeterministicLane | None = None
+        self._inbox = queue.SimpleQueue[Callable[[], None]]()
+        self._background = deque[Task](maxlen=MAX_BACKGROUND_JOBS)
+        self._deterministic_tasks: list[Task] = []
+        self._deterministic: EngineCore | None = None
         self._is_stopping = False
 
-    def submit(self, jobs: list[Job]) -> None:
-        self._inbox.put(jobs)
+    def submit(self, tasks: list[Task]) -> None:
+        self._inbox.put(partial(self._add, tasks))
 
-    def when_idle(self, errand: Errand) -> None:
-        self._inbox.put(errand)
+    def cancel(self, jobs: list[Job]) -> None:
+        self._inbox.put(partial(self._remove, jobs))
 
     def stop(self) -> None:
         """Have `run` save the cache and return."""
-        self._inbox.put(_Stop())
+        self._inbox.put(partial(setattr, self, "_is_stopping", True))
 
     def run(self) -> None:
         while not self._is_stopping:
-            if self.lane.is_busy or self._deterministic or self._deterministic_jobs:
-                started = time.perf_counter()
-                self._step(self.lane)
+            if self.core.scheduler.is_busy or self._deterministic or self._deterministic_tasks:
+                self._step(self.core)
                 self._step_deterministic()
-                self.seconds_busy += time.perf_counter() - started
                 self._receive(timeout=0)
             elif not self._receive(QUIET_SECONDS):
                 self._use_quiet_spell()
         self._save_everything()
 
     def _receive(self, timeout: float | None) -> bool:
-        received = False
-        while True:
-            try:
-                message = self._inbox.get(block=not received and timeout != 0, timeout=timeout)
-            except queue.Empty:
-                return received
-            received = True
-            if isinstance(message, _Stop):
-                self._is_stopping = True
-            elif isinstance(message, list):
-                for job in message:
-                    (
-                        self._deterministic_jobs.append
-                        if job.is_deterministic
-                        else self.lane.jobs.add
-                    )(job)
-            else:
-                self._errands.append(message)
+        try:
+            self._inbox.get(timeout=timeout)()
+        except queue.Empty:
+            return False
+        while not self._inbox.empty():
+            self._inbox.get()()
+        return True
 
-    def _step(self, lane: Lane) -> None:
-        before = lane.context.seconds_computing
-        lane.step()
-        self.seconds_computing += lane.context.seconds_computing - before
+    def _add(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            if task.job.is_background:
+                self._background.append(task)
+            elif task.job.is_deterministic:
+                self._deterministic_tasks.append(task)
+            else:
+                self.core.add(task)
+
+    def _remove(self, jobs: list[Job]) -> None:
+        self._deterministic_tasks = [t for t in self._deterministic_tasks if t.job not in jobs]
+        for core in filter(None, (self.core, self._deterministic)):
+            for job in jobs:
+                core.cancel(job)
+
+    def _step(self, core: EngineCore) -> None:
+        started, before = time.perf_counter(), core.context.seconds_computing
+        core.step()
+        self.seconds_computing += core.context.seconds_computing - before
+        self.seconds_busy += time.perf_counter() - started
 
     def _step_deterministic(self) -> None:
-        if not self._deterministic and self._deterministic_jobs:
-            job = self._deterministic_jobs.popleft()
-            if job.is_cancelled:
-                return
+        if not self._deterministic and self._deterministic_tasks:
+            task = self._deterministic_tasks.pop(0)
             try:
-                self._deterministic = self._open_deterministic(job)
+                self._deterministic = self._open_deterministic(task.job)
             except LlamaError as error:
                 message = f"There is no memory for a deterministic request of this size: {error}"
-                job.report(job, RequestError(message, param="deterministic", status=503))
+                task.report(task.job, RequestError(message, param="deterministic", status=503))
                 return
-            self._deterministic.jobs.add(job)
-        if lane := self._deterministic:
-            self._step(lane)
-            if not lane.is_busy:
-                lane.context.close()
+            self._deterministic.add(task)
+        if core := self._deterministic:
+            self._step(core)
+            if not core.scheduler.is_busy:
+                core.context.close()
                 self._deterministic = None
 
     def _use_quiet_spell(self) -> None:
-        """Save new blocks, then run one errand, or else sleep. Gives way to any message."""
-        cache = self.lane.cache
-        for slot in cache.pool.slots:
-            for _ in cache.save(slot):
-                if not self._inbox.empty():
-                    return
-        while self._errands and self._inbox.empty():
-            if job := self._errands.pop()():
-                self.lane.jobs.add(job)
+        """Save new blocks, then start the background jobs, or else sleep. Any message ends it."""
+        for _ in self.core.save_idle_slots():
+            if not self._inbox.empty():
                 return
-        self._receive(timeout=None)
+        if not self._background:
+            self._receive(timeout=None)
+        while self._background and self._inbox.empty() and not self.core.scheduler.is_busy:
+            self.core.add(self._background.pop())
+            self._step(self.core)  # which drops it at once if it is cached by now
 
     def _save_everything(self) -> None:
-        for lane in filter(None, (self.lane, self._deterministic)):
-            for job in list(lane.jobs.running):
-                lane.jobs.release(job)
-        if self._tiers.disk:
-            for slot in sorted(self.lane.cache.pool.slots, key=lambda slot: slot.last_used):
-                self.lane.cache.save_now(slot)
-        self._tiers.close()
+        for core in filter(None, (self.core, self._deterministic)):
+            core.stop()
+        if any(store.shared_as for store in self._tiers.stores):
+            for _ in self.core.save_idle_slots():
+                pass
+        for store in self._tiers.stores:
+            store.close()

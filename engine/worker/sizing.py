@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from engine.llama.context import Context, Run
+from engine.llama.context import Context
 from engine.llama.model import Model
 from engine.protocol.blocks import BLOCK_TOKENS
 from engine.protocol.errors import StartupError
 from engine.protocol.settings import WorkerSettings
-from engine.protocol.tokens import as_tokens
+from engine.protocol.tokens import Run, as_tokens
 
 GIB = 2**30
 PLAIN_SLOTS = 64
@@ -39,9 +39,9 @@ class Sizes:
     batch: int
 
 
-def measure(model: Model, threads: int) -> Footprint:
+def measure(model: Model, settings: WorkerSettings) -> Footprint:
     """Ask llama.cpp instead of reasoning from the architecture. This also warms the model up."""
-    probe = Context(model, cells=256, sequences=1, batch=8, threads=threads)
+    probe = Context(model, settings, cells=256, sequences=1, batch=8)
     blocks, states = [], [len(probe.export_state(0))]
     for position in range(2):
         probe.decode([Run(0, position, as_tokens([0]), 1)])

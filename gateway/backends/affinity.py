@@ -7,7 +7,7 @@ from cachetools import LRUCache
 
 from engine.protocol.blocks import BlockHash
 from engine.protocol.events import CacheEvent
-from gateway.backends.attempt import Placement
+from gateway.backends.attempt import Attempt
 from gateway.state.index import Holder, Index, Matches
 
 BELIEVED_BLOCKS = 16_384  # about what llama-server's default RAM cache holds of a small model
@@ -23,10 +23,10 @@ class Affinity:
         return {holder: count for holder, count in matches.items() if holder == self._holder}
 
     @contextmanager
-    def running(self, placement: Placement) -> Iterator[None]:
+    def running(self, attempt: Attempt) -> Iterator[None]:
         # Recorded beforehand, since the client's next turn may reach another replica at once.
-        blocks, (owner, place) = placement.fingerprint.blocks, self._holder
-        if new := blocks[placement.matches.get(self._holder, 0) :]:
+        blocks, owner, place = attempt.fingerprint.blocks, self._holder.owner, self._holder.place
+        if new := blocks[attempt.candidate.matches.get(self._holder, 0) :]:
             self._index.change(owner, CacheEvent(place, "add", new))
         try:
             yield

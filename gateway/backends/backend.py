@@ -1,18 +1,22 @@
 """One model on one server, for as long as that server's process lives."""
 
+import asyncio
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from engine.protocol.errors import Json
-from gateway.backends.client import Client
+from engine.protocol.errors import Json, RequestError
+from gateway.backends.client import BackendError, Client
 from gateway.backends.load import Load
 from gateway.backends.profile import Profile, digest
-from gateway.backends.tokenizers import SegmentTokenizer, Tokenizer, WorkerTokenizer
 
 if TYPE_CHECKING:
     from gateway.backends.driver import Driver
+
+SLOT_FIELDS = ("id", "n_ctx", "is_processing", "n_prompt_tokens")  # the others can hold a prompt
+SLOTS_SECONDS = 2
 
 
 @dataclass(eq=False)
@@ -26,7 +30,6 @@ class Backend:
     is_up: bool = True
     driver: "Driver" = field(init=False)
     load: Load = field(default_factory=Load)
-    statistics: dict[str, float] = field(default_factory=dict)
     created: int = field(default_factory=lambda: int(time.time()))
 
     @cached_property
@@ -39,15 +42,18 @@ class Backend:
         """Its name in the ledger and in slot files, which a restart does not change."""
         return digest(self.name, self.profile.remote_model)[:16]
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer | None:
-        if self.profile.kind == "worker":
-            return WorkerTokenizer(self.client)
-        return SegmentTokenizer(self.post) if self.profile.kind == "llama-server" else None
-
     @property
     def capabilities(self) -> frozenset[str]:
         return self.profile.capabilities | ({"embedding"} if self.driver.embeds else set())
+
+    async def slots(self) -> list[Json]:
+        with suppress(BackendError, RequestError, TimeoutError):
+            async with asyncio.timeout(SLOTS_SECONDS):
+                return [
+                    {key: slot[key] for key in SLOT_FIELDS if key in slot} | {"backend": self.name}
+                    for slot in await self.get("/slots")
+                ]
+        return []
 
     async def get(self, path: str) -> Any:
         return await self.client.get(path, **self.profile.routing)

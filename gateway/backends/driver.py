@@ -1,16 +1,23 @@
 """What the router may ask of a backend. There is one driver for each kind of server."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 
+import orjson
+from aiohttp import ClientResponse
+
+from engine.protocol.blocks import BLOCK_TOKENS
 from engine.protocol.errors import Json, RequestError
+from engine.protocol.settings import SCOPE_HEADER
 from gateway.auth.keys import Keyring, User
-from gateway.backends.attempt import Placement
+from gateway.backends.attempt import Attempt, Candidate
 from gateway.backends.backend import Backend
+from gateway.backends.tokenizers import Tokenizer
 from gateway.request.calls import Call
 from gateway.state.fingerprint import Fingerprint
-from gateway.state.index import Matches
+from gateway.state.index import Holder, Matches
 from gateway.state.opening import State
 
 LATE_SYSTEM_CHAT = [
@@ -28,17 +35,25 @@ class Surroundings:
     state: State
     keyring: Keyring
     backends: Callable[[], list[Backend]]
+    changed: asyncio.Event
 
 
 class Driver:
     takes_late_system = True
     embeds = False
     is_loaded = True
+    tokenizer: Tokenizer | None = None
+    can_be_deterministic = False
+    trims_prompts = False
+    reports_blocks = False
+    """It says which blocks it holds. For any other, the gateway notes what it has sent there."""
+    shares_running_prompts = False
 
     def __init__(self, backend: Backend, surroundings: Surroundings) -> None:
         self.backend = backend
         self.surroundings = surroundings
         self.index, self.ledger = surroundings.state.index, surroundings.state.ledger
+        self.statistics: dict[str, float] = {}
         self._has_probed = False
 
     # From its first answer until it is gone.
@@ -68,19 +83,16 @@ class Driver:
         """Whether keys of several scopes may use it."""
         return self.backend.team is None and self.surroundings.keyring.has_many_scopes
 
+    def can_serve(self, call: Call) -> bool:
+        """If not, it gets the call only if no backend can, and then says why itself."""
+        return True
+
     def refusal(self, user: User, call: Call) -> RequestError | None:
         return None
 
     def is_worth_warming(self, scope: str) -> bool:
         """False if one more scope there would cost the others their cache."""
         return True
-
-    def summary(self) -> str:
-        return ""
-
-    def advice(self) -> str:
-        """What the operator loses by the way that the server was started, and the fix."""
-        return ""
 
     # Where a request should go.
 
@@ -98,6 +110,13 @@ class Driver:
     def has_room(self, leased: Collection[str]) -> bool:
         return self.backend.load.active < self.backend.profile.slots
 
+    def fits_pool(self, candidate: Candidate, running: Collection[Attempt]) -> bool:
+        """Whether its KV has room for the request beside those that are `running` there."""
+        return True
+
+    def is_backlogged(self, candidate: Candidate) -> bool:
+        return False
+
     def usable(
         self, matches: Matches, fingerprint: Fingerprint, leased: Collection[str]
     ) -> Matches:
@@ -108,29 +127,81 @@ class Driver:
         return None
 
     def is_about_to_offer(
-        self, offer: Placement, flights: dict[Placement, int], leased: Collection[str], blocks: int
+        self, candidate: Candidate, shared: dict[Attempt, int], leased: Collection[str], blocks: int
     ) -> bool:
         """Whether a short wait will bring a clearly longer match than `blocks`."""
         return False
 
     # One request.
 
-    def reserve(self, placement: Placement, leased: Collection[str]) -> None:
+    def reserve(self, attempt: Attempt, leased: Collection[str]) -> None:
         """Called as the request leaves the queue, before any other can be placed."""
 
     @asynccontextmanager
-    async def hold(self, placement: Placement) -> AsyncIterator[None]:
-        """Surrounds the request itself. Sets `placement.fields`, and reads its usage afterwards."""
+    async def hold(self, attempt: Attempt) -> AsyncIterator[None]:
+        """Surrounds the request itself. Fills in the reservation, and reads the outcome."""
         yield
 
-    def on_progress(self) -> None:
-        """A request has been prepared, or has begun to reply."""
+    def send(
+        self, attempt: Attempt, headers: dict[str, str] | None = None
+    ) -> AbstractAsyncContextManager[ClientResponse]:
+        call, profile = attempt.ticket.call, self.backend.profile
+        data = orjson.dumps(
+            call.body | {"model": profile.remote_model} | attempt.reservation.fields
+        )
+        headers = {SCOPE_HEADER: attempt.ticket.user.scope} | (headers or {})
+        return self.backend.client.open(
+            "POST", call.path, data, headers=headers, query=profile.routing
+        )
 
     def translate_reply(self, result: Json) -> None:
         """Put a reply, or a chunk of one, in llama-server's words."""
 
-    def unreserve(self, placement: Placement) -> None:
+    def unreserve(self, attempt: Attempt) -> None:
         pass
+
+    # What operators are shown.
+
+    def summary(self) -> str:
+        return ""
+
+    def advice(self) -> str:
+        """What the operator loses by the way that the server was started, and the fix."""
+        return ""
+
+    def tuning(self) -> str:
+        """The smaller gains, which only `doctor` mentions."""
+        return ""
+
+    async def try_exchange(self, reader: "Driver") -> str:
+        """Whether another backend of the model can use this one's KV. Empty if none should."""
+        return ""
+
+    def reused_by_tier(self, attempt: Attempt) -> dict[str, int]:
+        """Adds up to the cached tokens that the client was told of."""
+        source, cached = attempt.candidate.source, attempt.outcome.usage.cached
+        is_file = attempt.candidate.lender or (source and source.kind in ("file", "preamble"))
+        return {"file" if is_file else "upstream": cached} if cached else {}
+
+    async def refresh_statistics(self) -> None:
+        pass
+
+    async def describe_cache(self, running: Collection[Attempt]) -> Json:
+        """From what the gateway sent there, since asking for `/slots` wakes a sleeping server."""
+        places = self.index.owners.get(self.backend.owner, {})
+        numbers = range(self.backend.profile.slots)
+        busy = {one.reservation.slot: one for one in running}
+        # Where the server picks the slot, only the number of busy ones is known.
+        unnamed = (one for one in running if one.reservation.slot is None)
+        busy |= dict(zip([n for n in numbers if n not in busy], unnamed, strict=False))
+
+        def slot(number: int) -> Json:
+            if attempt := busy.get(number):
+                return {"is_busy": True, "tokens": attempt.fingerprint.tokens}
+            blocks = places.get(Holder(self.backend.owner, "slot", str(number)).place, ())
+            return {"is_busy": False, "tokens": len(blocks) * BLOCK_TOKENS}
+
+        return {"slots": [*map(slot, numbers)]}
 
 
 async def takes_late_system(backend: Backend) -> bool:

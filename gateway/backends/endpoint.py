@@ -25,7 +25,7 @@ class Endpoint:
         client: Client,
         make_backend: Callable[[Profile], Backend],
         index: Index,
-        on_change: Callable[[], None],
+        changed: asyncio.Event,
     ) -> None:
         self.name = name
         self.client = client
@@ -36,7 +36,7 @@ class Endpoint:
         self.is_probing = False
         self._make_backend = make_backend
         self._index = index
-        self._on_change = on_change
+        self._changed = changed
         self._nudged = asyncio.Event()
         self._checking = asyncio.Lock()
 
@@ -75,7 +75,7 @@ class Endpoint:
             if self.problem and self.checked.is_set():
                 log.info("%s is up", self.name)
             self.problem = None
-        self._on_change()
+        self._changed.set()
 
     async def _adopt(self, found: list[Profile]) -> None:
         current = {backend.profile: backend for backend in self.backends}

@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import groupby
 from pathlib import Path
@@ -35,12 +35,13 @@ class Fleet:
         self.endpoints: list[Endpoint] = []
         self.supervisors: dict[str, Supervisor] = {}
         self.is_started = False
-        self.on_change: Callable[[], None] = lambda: None
+        self.changed = asyncio.Event()
+        """Set when a waiting request may have become able to start."""
         self._settings = settings
         self._index = state.index
-        self._drivers = Drivers(Surroundings(state, keyring, lambda: self.backends))
+        self._drivers = Drivers(Surroundings(state, keyring, lambda: self.backends, self.changed))
         self._upstreams: dict[Upstream, Watched] = {}
-        self._routers: dict[Endpoint, ModelSwapper] = {}
+        self._swappers: dict[Endpoint, ModelSwapper] = {}
         self._tasks = Tasks()
 
     @property
@@ -71,8 +72,8 @@ class Fleet:
             return not self.supervisors[backend.name].is_failing
         return any(endpoint.is_probing for endpoint in self._endpoints_of(backend))
 
-    def router_of(self, backend: Backend) -> ModelSwapper:
-        return self._routers[self._endpoints_of(backend)[0]]
+    def swapper_of(self, backend: Backend) -> ModelSwapper:
+        return self._swappers[self._endpoints_of(backend)[0]]
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -120,9 +121,9 @@ class Fleet:
             backend.driver = self._drivers.make(backend)
             return backend
 
-        endpoint = Endpoint(name, client, make_backend, self._index, lambda: self.on_change())
+        endpoint = Endpoint(name, client, make_backend, self._index, self.changed)
         self.endpoints.append(endpoint)
-        self._routers[endpoint] = ModelSwapper(endpoint)
+        self._swappers[endpoint] = ModelSwapper(endpoint)
         return endpoint, self._tasks.spawn(endpoint.watch())
 
     def _retire(self, endpoint: Endpoint, watching: asyncio.Task[None]) -> None:
@@ -134,7 +135,7 @@ class Fleet:
                 await endpoint.client.close()
 
         self.endpoints.remove(endpoint)
-        del self._routers[endpoint]
+        del self._swappers[endpoint]
         watching.cancel()
         self._tasks.spawn(close_when_idle())
 

@@ -42,11 +42,6 @@ class Profile:
     props: Json = field(default_factory=dict, compare=False)
 
     @property
-    def engine(self) -> Json:
-        """What only our own workers say of themselves."""
-        return dict(self.props.get("warmslot", {}))
-
-    @property
     def routing(self) -> dict[str, str]:
         """The query for a router, which would otherwise load the model for any request at all."""
         return {"model": self.remote_model, "autoload": "false"} if self.is_routed else {}

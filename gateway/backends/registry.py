@@ -10,8 +10,6 @@ from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet
 from gateway.backends.llama_server.swapping import ModelSwapper
 from gateway.config.settings import Settings
-from gateway.dialects.base import ModelCard
-from gateway.request import calls
 from gateway.request.calls import Call
 
 
@@ -64,31 +62,31 @@ class Registry:
 
     @asynccontextmanager
     async def loaded(self, user: User, call: Call) -> AsyncIterator[None]:
-        """Has routers load the call's model, and keep it until the block ends."""
+        """Has llama-servers in router mode load the call's model, and keep it meanwhile."""
         async with AsyncExitStack() as stack:
-            await self._ask_routers(
+            await self._ask_swappers(
                 self.of(user)[self.resolve_call(user, call)],
-                lambda router, name: stack.enter_async_context(router.keeping(name)),
+                lambda swapper, name: stack.enter_async_context(swapper.keeping(name)),
             )
             yield
 
     async def reload(self, user: User, model: str) -> None:
         backends = self.of(user).get(model, [])
         if not any(backend.driver.is_loaded and backend.is_up for backend in backends):
-            await self._ask_routers(backends, ModelSwapper.reload)
+            await self._ask_swappers(backends, ModelSwapper.reload)
 
-    def candidates(self, user: User, model: str, call: Call) -> list[Backend]:
+    def eligible(self, user: User, model: str, call: Call) -> list[Backend]:
         """Those that can serve the call, whether they are up or not."""
         backends = self.of(user).get(model, [])
-        if call.body.get("deterministic") is True and backends:
-            backends = [backend for backend in backends if backend.profile.kind == "worker"]
+        if call.is_deterministic and backends:
+            backends = [backend for backend in backends if backend.driver.can_be_deterministic]
             if not backends:
                 message = f"deterministic: {model} runs on a server that cannot promise it"
                 raise RequestError(message, param="deterministic")
-        if len(backends) > 1 and call.has_media:
-            backends = [b for b in backends if b.profile.kind != "worker"] or backends
-        if not call.generates and call.path != calls.EMBEDDINGS:
-            backends = [b for b in backends if b.profile.kind != "worker"] or backends
+        if len(backends) > 1:
+            backends = [
+                backend for backend in backends if backend.driver.can_serve(call)
+            ] or backends
         backends = [backend for backend in backends if backend.driver.is_loaded] or backends
         refusals = {backend: backend.driver.refusal(user, call) for backend in backends}
         willing = [backend for backend, refusal in refusals.items() if refusal is None]
@@ -96,27 +94,27 @@ class Registry:
             raise refusal
         return willing
 
-    def cards(self, user: User) -> list[ModelCard]:
+    def listed(self, user: User) -> dict[str, list[Backend]]:
+        """Like `of`, with the aliases too."""
         models = self.of(user)
         aliases = {alias: self._find(alias, models) for alias in self._aliases}
-        names = {name: name for name in models} | aliases
-        return [card(name, models[model]) for name, model in names.items() if model]
+        return models | {alias: models[model] for alias, model in aliases.items() if model}
 
-    async def _ask_routers(
+    async def _ask_swappers(
         self, backends: list[Backend], ask: Callable[[ModelSwapper, str], Awaitable[None]]
     ) -> None:
         """All that have room for the model are asked. One swaps it in only as a last resort."""
         up = [backend for backend in backends if backend.is_up]
         routed = [b for b in up or backends if b.profile.is_routed]
-        routers = [(self._fleet.router_of(b), b.profile.remote_model) for b in routed]
-        roomy = [(router, name) for router, name in routers if not router.needs_swap(name)]
-        has_others = len(up) > len(routers)
-        chosen = roomy if roomy or has_others else routers[:1]
+        swappers = [(self._fleet.swapper_of(b), b.profile.remote_model) for b in routed]
+        roomy = [(swapper, name) for swapper, name in swappers if not swapper.needs_swap(name)]
+        has_others = len(up) > len(swappers)
+        chosen = roomy if roomy or has_others else swappers[:1]
         errors = []
-        for router, name in chosen:
+        for swapper, name in chosen:
             try:
                 with suppress(BackendError):  # the queue deals with a server that is down
-                    await ask(router, name)
+                    await ask(swapper, name)
             except RequestError as error:
                 errors.append(error)
         if errors and len(errors) == len(chosen) and not has_others:
@@ -131,15 +129,3 @@ class Registry:
                 if target.lower() in (model.lower(), backends[0].profile.remote_model.lower()):
                     return model
         return None
-
-
-def card(name: str, backends: list[Backend]) -> ModelCard:
-    first = backends[0]
-    return ModelCard(
-        name,
-        min(backend.profile.context for backend in backends),
-        frozenset().union(*(backend.capabilities for backend in backends)),
-        first.profile.props.get("chat_template", ""),
-        first.profile.identity,
-        first.created,
-    )

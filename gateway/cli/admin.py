@@ -3,19 +3,16 @@
 import argparse
 import asyncio
 import sys
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from engine.cache.stores.catalog import Catalog
-from engine.cache.stores.disk import DiskTier
 from engine.protocol.errors import RequestError, StartupError
 from gateway.auth import keys
 from gateway.backends.client import BackendError, Client
 from gateway.backends.llama_server import advice
+from gateway.backends.worker.supervisor import ask_engine
 from gateway.cli.doctor import visiting
 from gateway.cli.flags import Commands, command, settings_of
-from gateway.cli.summary import size
 from gateway.config import loading
 from gateway.config.settings import Settings, Upstream
 from gateway.http import warming
@@ -82,18 +79,12 @@ async def _cost_of_keys(settings: Settings) -> list[str]:
 
 async def cache_stats(arguments: argparse.Namespace) -> None:
     """Show what the disk cache holds."""
-    disk = DiskTier(settings_of(arguments).cache_dir, budget=0)
-    held = Counter(disk.query(Catalog.summary))
-    print(f"{disk.folder}: {size(held['bytes'])}")
-    print(", ".join(f"{held[unit]:,} {unit}" for unit in ("tokens", "blocks", "checkpoints")))
+    print(await ask_engine("engine.cache", "stats", str(settings_of(arguments).cache_dir)))
 
 
 async def cache_clear(arguments: argparse.Namespace) -> None:
     """Empty the disk cache. Models stay, and running workers carry on."""
-    disk = DiskTier(settings_of(arguments).cache_dir, budget=0)
-    if disk.folder.exists() and not disk.tidy():
-        raise StartupError(f"Cannot clear {disk.folder}.")
-    print(f"Cleared {disk.folder}")
+    print(await ask_engine("engine.cache", "clear", str(settings_of(arguments).cache_dir)))
 
 
 async def warm(arguments: argparse.Namespace) -> None:

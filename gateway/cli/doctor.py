@@ -9,8 +9,6 @@ from engine.models.names import local_path
 from engine.protocol.errors import StartupError
 from gateway.auth.keys import Keyring
 from gateway.backends.fleet import Fleet
-from gateway.backends.llama_server import advice
-from gateway.backends.llama_server.driver import LlamaServerDriver
 from gateway.cli.flags import Commands, command, settings_of
 from gateway.config.settings import Settings
 from gateway.state.opening import State
@@ -34,14 +32,12 @@ async def doctor(arguments: argparse.Namespace) -> None:
             print("Redis: answers, and runs scripts")
         drivers = [backend.driver for backend in fleet.backends]
         for driver in drivers:
-            tuning = advice.tuning(driver.server) if isinstance(driver, LlamaServerDriver) else ""
             print(f"{driver.backend.name}: {driver.backend.profile.model}, {driver.summary()}")
-            for line in filter(None, (driver.advice(), tuning)):
+            for line in filter(None, (driver.advice(), driver.tuning())):
                 print(f"  {line}")
-        savers = [d for d in drivers if isinstance(d, LlamaServerDriver) and d.server.uses_files]
-        for writer, reader in permutations(savers, 2):
-            if writer.backend.profile.model == reader.backend.profile.model:
-                verdict = await advice.exchange(writer.slots, reader.slots)
+        for writer, reader in permutations(drivers, 2):
+            is_same_model = writer.backend.profile.model == reader.backend.profile.model
+            if is_same_model and (verdict := await writer.try_exchange(reader)):
                 print(f"{writer.backend.name} -> {reader.backend.name}: {verdict}")
         problems = [f"{one.name} is down: {one.problem}" for one in fleet.endpoints if one.problem]
     if problems:

@@ -15,6 +15,7 @@ from typing import Any
 from aiohttp import web
 
 from engine.protocol.errors import StartupError
+from engine.protocol.settings import ModelSettings
 from gateway.app import Gateway
 from gateway.backends.worker.planning import plan_workers
 from gateway.backends.worker.supervisor import Supervisor
@@ -23,8 +24,8 @@ from gateway.cli.summary import summary
 from gateway.config.settings import Settings
 
 WORKER_SETTINGS = (
-    "model", "host", "port", "api_key", "threads", "slots", "gpu_layers", "ctx", "kv_tokens",
-    "cache_ram", "cache_disk", "cache_dir", "chat_template_file", "draft", "drain_seconds",
+    "model", "host", "port", "api_key", *ModelSettings.model_fields,
+    "cache_ram", "cache_disk", "cache_dir", "chat_template_file", "drain_seconds",
 )  # fmt: skip
 IDLE_CONNECTION_SECONDS = 75
 UNREAD_SECONDS = 120

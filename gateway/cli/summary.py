@@ -1,11 +1,7 @@
 """What the gateway prints once it is ready: what it serves, and what fits."""
 
+from engine.protocol.machine import size_in_words
 from gateway.app import Gateway
-from gateway.backends.backend import Backend
-
-
-def size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
 def summary(gateway: Gateway, port: int) -> str:
@@ -14,37 +10,15 @@ def summary(gateway: Gateway, port: int) -> str:
         if endpoint.problem:
             lines.append(f"{endpoint.name}: down ({endpoint.problem}); it joins when it answers")
         for backend in endpoint.backends:
-            lines += _describe(backend)
+            lines.append(f"{backend.name}: {backend.profile.model}, {backend.driver.summary()}")
+            if advice := backend.driver.advice():
+                lines.append(f"  {advice}")
     if workers := [supervisor.settings for supervisor in gateway.fleet.supervisors.values()]:
-        ram, disk = sum(worker.cache_ram for worker in workers), workers[0].cache_disk
-        lines.append(f"Cache: {size(ram)} in RAM, {size(disk)} on disk in {workers[0].cache_dir}")
+        ram = size_in_words(sum(worker.cache_ram for worker in workers))
+        disk = size_in_words(workers[0].cache_disk)
+        lines.append(f"Cache: {ram} in RAM, {disk} on disk in {workers[0].cache_dir}")
     host = gateway.settings.host
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     lines.append(f"Prefix map: {'in Redis' if gateway.redis else 'in this process'}")
     lines.append(f"Ready at {url} (OpenAI clients: {url}/v1, dashboard: {url}/dashboard)")
     return "\n".join(lines)
-
-
-def _describe(backend: Backend) -> list[str]:
-    profile, ours = backend.profile, backend.profile.engine
-    heading = f"{backend.name}: {profile.model}"
-    if not ours:
-        advice = backend.driver.advice()
-        return [f"{heading}, {backend.driver.summary()}", *([f"  {advice}"] if advice else [])]
-    if "kv_tokens" not in ours:
-        return [
-            f"{heading} on {ours['device']}, embedding texts of up to {profile.context:,} tokens"
-        ]
-    lines = [
-        f"{heading} on {ours['device']}",
-        f"  Any one conversation may use {profile.context:,} tokens. Up to {profile.slots} run at "
-        f"once in a shared pool of {ours['kv_tokens']:,} tokens ({size(ours['kv_bytes'])}),",
-        f"  which fits {ours['kv_tokens'] // profile.context} at full length. "
-        "A shared prefix counts once.",
-    ]
-    if profile.context > ours["trained_context"]:
-        lines.append(
-            f"  Warning: the model was trained on {ours['trained_context']:,} tokens, and may talk "
-            "nonsense past them."
-        )
-    return lines

@@ -2,7 +2,6 @@
 
 import difflib
 import ipaddress
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,18 +20,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from yarl import URL
 
 from engine.protocol.errors import Json
-from engine.protocol.settings import MAX_SLOTS
-
-QUANTITY = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(i?b)?", re.IGNORECASE)
-
-
-def _quantity(value: Any, bare_unit: int) -> int:
-    match = QUANTITY.fullmatch(str(value).strip())
-    if not match:
-        raise ValueError(f"{value!r} is not a size such as 512MiB, 4g or 32k")
-    number, prefix, suffix = match.groups()
-    unit = 1024 ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1 if suffix else bare_unit
-    return int(float(number) * unit)
+from engine.protocol.settings import Bytes, ModelSettings, Positive
 
 
 def _listed(value: Any) -> Any:
@@ -50,10 +38,7 @@ def expanded(path: Path) -> Path:
         raise ValueError(f"{path} names no user's home; did you mean ~/{str(path)[1:]}?") from None
 
 
-Bytes = Annotated[int, BeforeValidator(lambda value: _quantity(value, 2**20))]
-TokenCount = Annotated[int, BeforeValidator(lambda value: _quantity(value, 1))]
 UserPath = Annotated[Path, AfterValidator(lambda path: expanded(path).absolute())]
-Positive = Annotated[int, Field(gt=0)]
 Names = Annotated[list[str], NoDecode, BeforeValidator(_listed)]
 
 
@@ -114,9 +99,7 @@ class Upstream(Section):
         return str(url.with_path(url.path.rstrip("/").removesuffix("/v1"))).rstrip("/")
 
 
-class Settings(Section, BaseSettings):
-    """`description` is the flag's help, and `examples` are llama-server's spellings of it."""
-
+class Settings(Section, ModelSettings, BaseSettings):
     model_config = SettingsConfigDict(env_prefix="WARMSLOT_", env_ignore_empty=True)
 
     version: Literal[1] = 1
@@ -134,17 +117,6 @@ class Settings(Section, BaseSettings):
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8080, ge=0, le=65535, description="the port to listen on")
     workers: Positive = Field(1, description="engine processes for each model")
-    threads: Positive | None = Field(None, description="threads in each worker", examples=["-t"])
-    slots: Annotated[Positive, Field(le=MAX_SLOTS)] | None = Field(
-        None, description="sequences that a worker holds", examples=["-np", "--parallel"]
-    )
-    gpu_layers: int = Field(
-        -1, ge=-1, description="layers to offload; -1 is all", examples=["-ngl", "--n-gpu-layers"]
-    )
-    ctx: TokenCount | None = Field(
-        None, description="the longest conversation, in tokens", examples=["-c", "--ctx-size"]
-    )
-    kv_tokens: TokenCount | None = Field(None, description="the size of a worker's pool, in tokens")
     cache_ram: Bytes | None = Field(None, description="the RAM tier's budget", examples=["-cram"])
     cache_disk: Bytes | None = Field(None, description="the disk tier's budget")
     cache_dir: UserPath = Field(
@@ -158,7 +130,6 @@ class Settings(Section, BaseSettings):
         "error", description="error or trim"
     )
     chat_template_file: UserPath | None = Field(None, description="replaces the model's template")
-    draft: bool = Field(True, description="guess tokens from the conversation's own text")
     warm: Annotated[list[UserPath], NoDecode, BeforeValidator(_listed)] = Field(
         [], description="a file with a system prompt to keep cached"
     )
@@ -175,18 +146,6 @@ class Settings(Section, BaseSettings):
     rewrite_late_system: bool = Field(
         True, description="turn refused mid-list system messages into user text"
     )
-
-    @field_validator("gpu_layers", mode="before")
-    @classmethod
-    def _all_layers(cls, value: Any) -> Any:
-        return -1 if _lower(value) in ("all", "auto") else value
-
-    @field_validator("ctx", "kv_tokens")
-    @classmethod
-    def _usable_size(cls, tokens: int | None) -> int | None:
-        if tokens and not 16 <= tokens < 2**31:
-            raise ValueError("must be at least 16 and below 2^31, or 0 to fit the model")
-        return tokens or None
 
     @field_validator("keys")
     @classmethod

@@ -11,23 +11,17 @@ from yarl import URL
 
 from engine.protocol.errors import RequestError
 from gateway import dialects
-from gateway.auth.keys import Keyring, User
+from gateway.auth.callers import USER
+from gateway.auth.keys import Keyring
 from gateway.config.settings import Settings
 from gateway.http.responder import refusal
+from gateway.observe.dashboard.routes import OPEN_FOLDER
 
-USER = web.RequestKey("user", User)
 OPEN_PATHS = {"/", "/health", "/v1/health", "/dashboard"}  # the page asks for a key by itself
-OPEN_FOLDER = "/dashboard/static/"
 # Names that no public DNS can give out, so none can be pointed at us by an outsider.
 PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc", ".home.arpa")
 
 log = logging.getLogger(__name__)
-
-
-def require_admin(request: web.Request) -> None:
-    """Other teams' hit counts and timings would tell a user what they have asked."""
-    if not request[USER].is_admin:
-        raise RequestError("This needs an admin key.", status=403)
 
 
 class Access:
@@ -38,7 +32,7 @@ class Access:
 
     def middleware(self) -> Middleware:
         @web.middleware
-        async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        async def check_access(request: web.Request, handler: Handler) -> web.StreamResponse:
             try:
                 return self._check(request) or await handler(request)
             except RequestError as error:
@@ -51,7 +45,7 @@ class Access:
                 log.error("%s at %s", type(error).__name__, _origin_of(error))
                 return _refusal(request, RequestError("The gateway failed.", status=500))
 
-        return admit
+        return check_access
 
     async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         origin = request.headers.get("Origin")

@@ -7,27 +7,24 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from engine.protocol.errors import ContextOverflowError, Json, RequestError
+from engine.protocol.errors import ContextOverflowError, RequestError
 from engine.protocol.web import json_response, read_json
+from gateway.auth.callers import USER, require_admin
 from gateway.auth.keys import User
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
 from gateway.backends.registry import Registry
-from gateway.http.access import USER, require_admin
 from gateway.request import calls
 from gateway.request.calls import Call
 from gateway.routing.intake import Intake
-
-SLOT_FIELDS = ("id", "n_ctx", "is_processing", "n_prompt_tokens")  # the others can hold a prompt
-SLOTS_SECONDS = 2
 
 T = TypeVar("T")
 
 
 class Inspection:
-    def __init__(self, intake: Intake, models: Registry) -> None:
+    def __init__(self, intake: Intake, registry: Registry) -> None:
         self._intake = intake
-        self._models = models
+        self._registry = registry
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -57,10 +54,10 @@ class Inspection:
         call, backends = self._as_sent(user, call)
 
         async def count(backend: Backend) -> int:
-            if backend.tokenizer is None:
+            if backend.driver.tokenizer is None:
                 raise RequestError("This model's server cannot count tokens.", status=501)
             try:
-                return len(await backend.tokenizer.tokens(call.body, user.scope))
+                return len(await backend.driver.tokenizer.tokens(call.body, user.scope))
             except ContextOverflowError as error:
                 return error.prompt_tokens
 
@@ -77,25 +74,15 @@ class Inspection:
     async def slots(self, request: web.Request) -> web.Response:
         require_admin(request)
         backends = self._backends(request[USER], request.query.get("model"))
-        listed = await asyncio.gather(*map(slots_of, backends))
+        listed = await asyncio.gather(*map(Backend.slots, backends))
         return json_response([slot for slots in listed for slot in slots])
 
     def _backends(self, user: User, model: Any) -> list[Backend]:
-        return self._models.of(user)[self._models.resolve(user, model)]
+        return self._registry.of(user)[self._registry.resolve(user, model)]
 
     def _as_sent(self, user: User, call: Call) -> tuple[Call, list[Backend]]:
         call, _, backends = self._intake.prepare(user, call)
         return self._intake.for_template(call, backends), backends
-
-
-async def slots_of(backend: Backend) -> list[Json]:
-    with suppress(BackendError, RequestError, TimeoutError):
-        async with asyncio.timeout(SLOTS_SECONDS):
-            return [
-                {key: slot[key] for key in SLOT_FIELDS if key in slot} | {"backend": backend.name}
-                for slot in await backend.get("/slots")
-            ]
-    return []
 
 
 async def ask_any(backends: list[Backend], ask: Callable[[Backend], Awaitable[T]]) -> T:

@@ -7,11 +7,11 @@ from aiohttp import web
 
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.web import read_body, read_json
+from gateway.auth.callers import USER
 from gateway.backends import client
-from gateway.backends.attempt import Placement, Ticket
+from gateway.backends.attempt import Attempt, Ticket
 from gateway.backends.client import BackendError
 from gateway.backends.registry import Registry
-from gateway.http.access import USER
 from gateway.observe.journal import Journal
 from gateway.request.calls import AUDIO, Call
 from gateway.routing.intake import FORBIDDEN_FIELDS
@@ -21,9 +21,9 @@ RERANK = ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking")
 
 
 class Passthrough:
-    def __init__(self, models: Registry, attempts: Retries, journal: Journal) -> None:
-        self._models = models
-        self._attempts = attempts
+    def __init__(self, registry: Registry, retries: Retries, journal: Journal) -> None:
+        self._registry = registry
+        self._retries = retries
         self._journal = journal
 
     def routes(self) -> list[web.RouteDef]:
@@ -40,13 +40,13 @@ class Passthrough:
                 web.StreamResponse(),
             )
 
-            async def relay(placement: Placement) -> None:
-                entry.placement = placement
-                await _relay(request, response, placement)
+            async def relay(attempt: Attempt) -> None:
+                entry.attempt = attempt
+                await _relay(request, response, attempt)
 
-            async with self._models.loaded(user, call):
-                entry.ticket = Ticket(user, self._models.resolve_call(user, call), call, None)
-                await self._attempts.run(entry.ticket, relay)
+            async with self._registry.loaded(user, call):
+                entry.ticket = Ticket(user, self._registry.resolve_call(user, call), call, None)
+                await self._retries.run(entry.ticket, relay)
             return response
 
 
@@ -61,8 +61,8 @@ async def _fields(request: web.Request) -> Json:
     return {str(p.get_param("name", header="content-disposition")): p.get_payload() for p in parts}
 
 
-async def _relay(request: web.Request, response: web.StreamResponse, placement: Placement) -> None:
-    backend = placement.backend
+async def _relay(request: web.Request, response: web.StreamResponse, attempt: Attempt) -> None:
+    backend = attempt.backend
     content = {"Content-Type": request.headers.get("Content-Type", "application/json")}
     try:
         async with backend.client.open(

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from aiohttp import ClientResponse, web
@@ -10,25 +11,32 @@ from aiohttp import ClientResponse, web
 from engine.protocol.drain import Drain
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.web import read_json
+from gateway.auth.callers import USER
 from gateway.backends import client
-from gateway.backends.attempt import Placement
+from gateway.backends.attempt import Attempt
 from gateway.backends.client import BackendError
 from gateway.backends.registry import Registry
 from gateway.dialects.base import Dialect
-from gateway.http.access import USER
 from gateway.http.responder import Responder
 from gateway.observe.journal import Entry, Journal
+from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.intake import Intake
 from gateway.routing.retries import Retries
 
 
 class Relay:
     def __init__(
-        self, models: Registry, intake: Intake, attempts: Retries, journal: Journal
+        self,
+        registry: Registry,
+        intake: Intake,
+        dispatcher: Dispatcher,
+        retries: Retries,
+        journal: Journal,
     ) -> None:
         self._intake = intake
-        self._models = models
-        self._attempts = attempts
+        self._registry = registry
+        self._dispatcher = dispatcher
+        self._retries = retries
         self._journal = journal
         self._requests = Drain()
 
@@ -40,10 +48,10 @@ class Relay:
             responder.headers["X-Request-Id"] = entry.id
             heartbeats = asyncio.create_task(responder.keep_alive()) if call.is_stream else None
             try:
-                async with self._requests.request(), self._models.loaded(request[USER], call):
+                async with self._requests.request(), self._registry.loaded(request[USER], call):
                     entry.ticket = ticket = await self._intake.ticket(request[USER], call)
                     forward = partial(self._forward, responder=responder, entry=entry)
-                    await self._attempts.run(ticket, forward, lambda: responder.has_sent_chunks)
+                    await self._retries.run(ticket, forward, lambda: responder.has_sent_chunks)
                 return await responder.end()
             except RequestError as error:
                 entry.status = error.status
@@ -57,51 +65,52 @@ class Relay:
     async def drain(self, seconds: float) -> None:
         await self._requests.finish_within(seconds)
 
-    async def _forward(self, placement: Placement, responder: Responder, entry: Entry) -> None:
-        entry.placement = placement
-        call, backend = placement.ticket.call, placement.backend
-        async with placement.send() as reply:
+    async def _forward(self, attempt: Attempt, responder: Responder, entry: Entry) -> None:
+        entry.attempt = attempt
+        call, backend = attempt.ticket.call, attempt.backend
+        async with backend.driver.send(attempt) as response:
             responder.headers["X-Warmslot-Backend"] = backend.name
             if call.dropped_messages:
                 responder.headers["X-Warmslot-Dropped-Messages"] = str(call.dropped_messages)
             if call.is_stream:
-                await client.expect_stream(reply)
+                await client.expect_stream(response)
                 await responder.begin()
-                await self._relay_stream(reply, placement, responder, entry)
+                await self._relay_stream(response, attempt, responder, entry)
             else:
-                whole = await client.read_json(reply)
+                whole = await client.read_json(response)
                 for result in whole if isinstance(whole, list) else [whole]:
-                    _account(result, placement)
+                    _account(result, attempt)
                 responder.answer(whole)
 
     async def _relay_stream(
-        self, reply: ClientResponse, placement: Placement, responder: Responder, entry: Entry
+        self, response: ClientResponse, attempt: Attempt, responder: Responder, entry: Entry
     ) -> None:
-        has_ended = False
-        async for chunks in client.read_events(reply):
-            for count, chunk in enumerate(chunks):
-                if "error" in chunk:
-                    if count:
-                        await responder.send(chunks[:count])
-                    raise client.as_error(chunk)
-                has_ended |= _account(chunk, placement) or _is_finish(chunk)
-            await responder.send(chunks)
-            if "prompt_progress" not in chunks[-1]:
+        has_ended, outcome = False, attempt.outcome
+        async for arrived in client.read_events(response):
+            chunks = list(takewhile(lambda chunk: "error" not in chunk, arrived))
+            for chunk in chunks:
+                has_ended |= _account(chunk, attempt) or _is_finish(chunk)
+            if chunks:
+                await responder.send(chunks)
+            if chunks and "prompt_progress" not in chunks[-1]:
                 entry.tokens_arrived(time.monotonic())
-                placement.chunks += len(chunks)
-                placement.prefilled()
+                if outcome.is_prefilling:
+                    self._dispatcher.note_first_token(attempt)
+                outcome.chunks += len(chunks)
+            if len(chunks) < len(arrived):
+                raise client.as_error(arrived[len(chunks)])
         if not has_ended:
             raise BackendError("its stream ended early")
 
 
-def _account(result: Any, placement: Placement) -> bool:
+def _account(result: Any, attempt: Attempt) -> bool:
     """Read the usage from a final result, and add what the gateway dropped from the prompt."""
     if not isinstance(result, dict):
         raise BackendError("its answer is not an object")
-    placement.backend.driver.translate_reply(result)
-    if not placement.usage.read(result):
+    attempt.backend.driver.translate_reply(result)
+    if not attempt.outcome.usage.read(result, attempt.reservation.primed):
         return False
-    call = placement.ticket.call
+    call = attempt.ticket.call
     if call.dropped_messages:
         result |= {"truncated": True, "dropped_messages": call.dropped_messages}
     elif call.dropped_tokens:

@@ -13,14 +13,14 @@ from aiohttp import web
 from engine.protocol.errors import Json, RequestError, StartupError
 from engine.protocol.settings import PIN_HEADER
 from engine.protocol.web import json_response, read_json
+from gateway.auth.callers import USER
 from gateway.auth.keys import Keyring, User
 from gateway.backends import client
-from gateway.backends.attempt import Placement
+from gateway.backends.attempt import Attempt
 from gateway.backends.backend import Backend
 from gateway.backends.fleet import Fleet
 from gateway.backends.registry import Registry
 from gateway.config import loading
-from gateway.http.access import USER
 from gateway.observe.record import Record
 from gateway.request import calls
 from gateway.request.calls import Call
@@ -56,12 +56,12 @@ def read_prompts(file: Path) -> list[Json]:
 
 class Warming:
     def __init__(
-        self, fleet: Fleet, models: Registry, intake: Intake, attempts: Retries, keyring: Keyring
+        self, fleet: Fleet, registry: Registry, intake: Intake, retries: Retries, keyring: Keyring
     ) -> None:
         self._fleet = fleet
-        self._models = models
+        self._registry = registry
         self._intake = intake
-        self._attempts = attempts
+        self._retries = retries
         self._keyring = keyring
         self._active_keys: set[str] = set()
         self._warmed = WeakKeyDictionary[Backend, set[tuple[str, int]]]()
@@ -70,7 +70,7 @@ class Warming:
         """`POST /warm` takes a chat request, and warms it for the caller's own scope."""
         user, body = request[USER], await read_json(request)
         call, results = Call(calls.CHAT, body), []
-        async with self._models.loaded(user, call):
+        async with self._registry.loaded(user, call):
             for backend in self._intake.prepare(user, call)[2]:
                 if backend.is_up:
                     usage = await self._warm(user, body, backend)
@@ -122,12 +122,13 @@ class Warming:
         question = [] if messages[-1].get("role") == "user" else [{"role": "user", "content": "."}]
         limit = {"max_completion_tokens": 1, "max_tokens": 1, "stream": False, "cache_prompt": True}
         call = Call(calls.CHAT, body | limit | {"messages": [*messages, *question]})
-        ticket = await self._intake.ticket(user, call)
-        ticket.only_at = backend
+        ticket = await self._intake.ticket(user, call, only_at=backend)
 
-        async def send(placement: Placement) -> Usage:
-            async with placement.send({PIN_HEADER: "1"}) as reply:
-                placement.usage.read(await client.read_json(reply))
-            return placement.usage
+        async def send(attempt: Attempt) -> Usage:
+            async with backend.driver.send(attempt, {PIN_HEADER: "1"}) as reply:
+                attempt.outcome.usage.read(
+                    await client.read_json(reply), attempt.reservation.primed
+                )
+            return attempt.outcome.usage
 
-        return await self._attempts.run(ticket, send)
+        return await self._retries.run(ticket, send)

@@ -13,7 +13,8 @@ import orjson
 from cachetools import LRUCache
 
 from engine.protocol.blocks import BlockHash, Chain, link
-from gateway.request.conversation import SYSTEM_ROLES, Outline
+from engine.protocol.messages import SYSTEM_ROLES
+from gateway.request.conversation import Outline
 from gateway.request.usage import Usage
 
 REMEMBERED_HASHES = 40_000  # about the last 5,000 turns

@@ -13,7 +13,7 @@ import orjson
 
 from engine.protocol.errors import RequestError
 from gateway.auth.keys import User
-from gateway.backends.attempt import Placement, Ticket
+from gateway.backends.attempt import Attempt, Ticket
 from gateway.backends.load import ASSUMED_SPEED
 from gateway.observe import misses
 from gateway.observe.history import History
@@ -21,7 +21,6 @@ from gateway.observe.record import Record
 
 CLIENT_WENT_AWAY = 499
 RECENT_RECORDS = 200
-WORKER_TIERS = ("pool", "ram", "disk")
 
 log = logging.getLogger("warmslot.requests")
 
@@ -35,7 +34,7 @@ class Entry:
     arrived: float = field(default_factory=time.monotonic)
     status: int = 200
     ticket: Ticket | None = None
-    placement: Placement | None = None
+    attempt: Attempt | None = None
     first_token: float | None = None
     last_token: float = 0.0
 
@@ -78,44 +77,31 @@ class Journal:
         if ticket := entry.ticket:
             record.model, record.rewrites = ticket.model, ticket.call.rewrites
             record.dropped_messages = ticket.call.dropped_messages
-        if placement := entry.placement:
-            record.backend, record.slot = placement.backend.name, placement.usage.slot
-            record.queue_seconds = placement.started - placement.ticket.arrived
+        if attempt := entry.attempt:
+            named = attempt.reservation.slot
+            record.backend = attempt.backend.name
+            record.slot = attempt.outcome.usage.slot if named is None else named
+            record.queue_seconds = attempt.started - attempt.ticket.arrived
             if entry.first_token:
                 record.first_token_seconds = entry.first_token - entry.arrived
-            if placement.usage.is_reported and placement.ticket.call.generates:
-                self._add_usage(record, placement, entry)
+            if attempt.outcome.usage.is_reported and attempt.ticket.call.generates:
+                self._add_usage(record, attempt, entry)
         for listener in self.listeners:
             listener(record)
 
-    def _add_usage(self, record: Record, placement: Placement, entry: Entry) -> None:
-        usage = placement.usage
+    def _add_usage(self, record: Record, attempt: Attempt, entry: Entry) -> None:
+        usage = attempt.outcome.usage
         record.prompt_tokens, record.cached_tokens = usage.prompt, usage.cached
         record.computed_tokens, record.generated_tokens = usage.computed, usage.generated
-        record.predicted_tokens = min(placement.predicted, usage.prompt)
-        record.reused = _by_tier(placement)
+        record.predicted_tokens = min(attempt.candidate.predicted, usage.prompt)
+        record.reused = attempt.backend.driver.reused_by_tier(attempt)
         if record.first_token_seconds is None:
-            record.first_token_seconds = placement.started - entry.arrived + usage.prompt_seconds
-        miss = misses.explain(placement, self._history)
-        speed = placement.backend.load.measured_speed or ASSUMED_SPEED
+            record.first_token_seconds = attempt.started - entry.arrived + usage.prompt_seconds
+        miss = misses.explain(attempt, self._history)
+        speed = attempt.backend.load.measured_speed or ASSUMED_SPEED
         record.cause, record.changed, record.reason = miss.cause, miss.changed, miss.reason
         record.lost_tokens, record.lost_seconds = miss.lost_tokens, miss.lost_tokens / speed
         record.saved_seconds = usage.cached / speed
-
-
-def _by_tier(placement: Placement) -> dict[str, int]:
-    """Adds up to the cached tokens that the client was told of."""
-    usage, source = placement.usage, placement.source
-    if placement.backend.profile.kind != "worker":
-        is_file = source is not None and source.place.startswith(("file", "preamble"))
-        tier = "file" if is_file or placement.lender else "upstream"
-        return {tier: usage.cached} if usage.cached else {}
-    tiers, left = {}, usage.cached
-    for tier in WORKER_TIERS:
-        if tokens := min(left, usage.tiers[tier]):
-            tiers[tier] = tokens
-            left -= tokens
-    return tiers | {"pool": tiers.get("pool", 0) + left} if left else tiers
 
 
 def _log(record: Record) -> None:

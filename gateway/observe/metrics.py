@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 
 from prometheus_client import (
     CollectorRegistry,
@@ -16,18 +15,14 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from engine.protocol.errors import RequestError
-from gateway.backends.backend import Backend
-from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet
+from gateway.backends.worker.driver import TIERS
 from gateway.observe.record import Record
 from gateway.routing.dispatcher import Dispatcher
 from gateway.state.redis_link import RedisLink
 
 WAIT_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 GAP_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
-STATISTICS_SECONDS = 0.5
-TIERS = ("pool", "ram", "disk")
 WORKER_COUNTERS = {
     "precomputed": ("precomputed_tokens", "Tokens computed while idle, ahead of the next turn"),
     "drafted": ("drafted_tokens", "Tokens guessed from a conversation's own text"),
@@ -107,20 +102,9 @@ class Metrics:
         self._lost.labels(*why).inc(record.lost_seconds)
 
     async def exposition(self) -> bytes:
-        await refresh_statistics(self._fleet)
+        up = (backend for backend in self._fleet.backends if backend.is_up)
+        await asyncio.gather(*(backend.driver.refresh_statistics() for backend in up))
         return generate_latest(self._registry)
-
-
-async def refresh_statistics(fleet: Fleet) -> None:
-    """A worker answers from its HTTP thread. One that is slow anyway keeps its last figures."""
-
-    async def refresh(backend: Backend) -> None:
-        with suppress(BackendError, RequestError, TimeoutError):
-            async with asyncio.timeout(STATISTICS_SECONDS):
-                backend.statistics = await backend.get("/statistics")
-
-    workers = (b for b in fleet.backends if b.is_up and b.profile.kind == "worker")
-    await asyncio.gather(*map(refresh, workers))
 
 
 class _State(Collector):
@@ -139,9 +123,8 @@ class _State(Collector):
         if self._redis:
             yield GaugeMetricFamily("warmslot_redis_up", "Whether Redis answers", self._redis.is_up)
         yield from self._backends()
-        yield from self._workers(
-            [backend for backend in self._fleet.backends if backend.statistics]
-        )
+        reports = ((backend.name, backend.driver.statistics) for backend in self._fleet.backends)
+        yield from self._workers({name: figures for name, figures in reports if figures})
 
     def _backends(self) -> Iterator[Metric]:
         up = GaugeMetricFamily("warmslot_backend_up", "Whether it answers", labels=["backend"])
@@ -158,7 +141,7 @@ class _State(Collector):
             restarts.add_metric([name], supervisor.restarts)
         yield from (up, active, slots, restarts)
 
-    def _workers(self, workers: list[Backend]) -> Iterator[Metric]:
+    def _workers(self, workers: dict[str, dict[str, float]]) -> Iterator[Metric]:
         labels = ["backend", "tier"]
         by_tier: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
             "bytes": GaugeMetricFamily("warmslot_tier_bytes", "KV bytes held", labels=labels),
@@ -170,11 +153,11 @@ class _State(Collector):
             ),
         }
         for statistic, family in by_tier.items():
-            for backend, tier in itertools.product(workers, TIERS):
-                family.add_metric([backend.name, tier], backend.statistics[f"{tier}_{statistic}"])
+            for worker, tier in itertools.product(workers, TIERS):
+                family.add_metric([worker, tier], workers[worker].get(f"{tier}_{statistic}", 0))
             yield family
         for statistic, (name, meaning) in WORKER_COUNTERS.items():
             counter = CounterMetricFamily(f"warmslot_{name}", meaning, labels=["backend"])
-            for backend in workers:
-                counter.add_metric([backend.name], backend.statistics[statistic])
+            for worker, figures in workers.items():
+                counter.add_metric([worker], figures[statistic])
             yield counter

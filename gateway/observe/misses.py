@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from engine.protocol.blocks import BLOCK_TOKENS
-from gateway.backends.attempt import Placement
+from gateway.backends.attempt import Attempt
 from gateway.observe.history import THINKING_REMOVED, History
 from gateway.request.conversation import Outline
 
@@ -30,10 +30,10 @@ class Miss:
     reason: str | None = None
 
 
-def explain(placement: Placement, history: History) -> Miss:
-    ticket, usage = placement.ticket, placement.usage
+def explain(attempt: Attempt, history: History) -> Miss:
+    ticket, usage = attempt.ticket, attempt.outcome.usage
     if (outline := ticket.outline) is None:
-        return _loss(placement, history.add_text(placement.fingerprint.blocks) * BLOCK_TOKENS)
+        return _loss(attempt, history.add_text(attempt.fingerprint.blocks) * BLOCK_TOKENS)
 
     def tokens_through(part: int) -> int:
         return usage.prompt * outline.sizes[part] // outline.sizes[-1]
@@ -46,10 +46,10 @@ def explain(placement: Placement, history: History) -> Miss:
     seen = earlier.prompt_tokens or tokens_through(known - 1) if earlier else 0
     previous = max(outline.requests[:-1], default=-1)
     if previous >= known:  # turns that this gateway never saw, as after a restart
-        miss = _loss(placement, max(seen, placement.best_anywhere))
+        miss = _loss(attempt, max(seen, attempt.candidate.best_anywhere))
         is_redone = tokens_through(previous) - usage.cached > _slack(tokens_through(previous))
         return Miss(FIRST_SEEN) if miss.cause == NEW_TEXT and is_redone else miss
-    miss = _loss(placement, seen)
+    miss = _loss(attempt, seen)
     if not earlier:
         return miss
     # The template may drop a reply's thinking even though the client sent it back.
@@ -61,18 +61,20 @@ def explain(placement: Placement, history: History) -> Miss:
     return miss
 
 
-def _loss(placement: Placement, seen: int) -> Miss:
+def _loss(attempt: Attempt, seen: int) -> Miss:
     """For a prompt whose first `seen` tokens, by estimate, were computed before."""
-    usage = placement.usage
+    usage = attempt.outcome.usage
     slack = _slack(seen)
     lost = min(seen, usage.prompt) - usage.cached
     if usage.known - usage.cached > NEGLIGIBLE_TOKENS:
         return Miss(NO_CHECKPOINT, usage.known - usage.cached)
     if lost <= slack:
         return Miss(NEW_TEXT if seen or usage.cached >= BLOCK_TOKENS else FIRST_SEEN)
-    if placement.body.get("cache_prompt") is False:
+    if not attempt.reservation.fields.get("cache_prompt", attempt.ticket.call.may_reuse):
         return Miss(CACHE_OFF, lost)
-    is_elsewhere = placement.best_anywhere > max(usage.cached, placement.predicted) + slack
+    is_elsewhere = (
+        attempt.candidate.best_anywhere > max(usage.cached, attempt.candidate.predicted) + slack
+    )
     return Miss(PLACED_ELSEWHERE if is_elsewhere else EVICTED, lost)
 
 

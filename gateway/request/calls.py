@@ -1,8 +1,10 @@
 """The one shape that every request takes, whatever dialect it arrived in."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from engine.protocol.errors import Json
+from engine.protocol.options import REPLY_LIMITS
 from gateway.request.conversation import has_media
 
 CHAT = "/v1/chat/completions"
@@ -27,6 +29,23 @@ class Call:
     @property
     def is_stream(self) -> bool:
         return self.body.get("stream") is True
+
+    @property
+    def may_reuse(self) -> bool:
+        return self.body.get("cache_prompt") is not False
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self.body.get("deterministic") is True
+
+    @property
+    def adapters(self) -> Any:
+        return self.body.get("lora") or None
+
+    @property
+    def reply_limit(self) -> int | None:
+        limit = next((n for n in map(self.body.get, REPLY_LIMITS) if type(n) is int), -1)
+        return limit if limit >= 0 else None
 
     @property
     def generates(self) -> bool:

@@ -9,9 +9,9 @@ from xxhash import xxh3_128_digest
 
 from engine.protocol.blocks import BlockHash, link, root_hash
 from engine.protocol.errors import Json, RequestError
+from engine.protocol.messages import SYSTEM_ROLES
 from engine.protocol.options import MAX_MESSAGES
 
-SYSTEM_ROLES = ("system", "developer")
 # Besides the tools, these change how every message is rendered or computed.
 SETTINGS = ("chat_template_kwargs", "reasoning_effort", "lora")
 FRAMING_BYTES = 16
@@ -55,12 +55,6 @@ def check_messages(body: Json) -> list[Json]:
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"messages: at most {MAX_MESSAGES} in one request", param="messages")
     return messages
-
-
-def leading_system(messages: list[Json]) -> int:
-    """How many system messages the conversation opens with."""
-    others = (n for n, message in enumerate(messages) if message.get("role") not in SYSTEM_ROLES)
-    return next(others, len(messages))
 
 
 def is_media(part: Any) -> bool:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from engine.protocol.errors import Json
+from engine.protocol.messages import SYSTEM_ROLES
 from gateway.request.calls import Call
-from gateway.request.conversation import SYSTEM_ROLES, text_of
+from gateway.request.conversation import text_of
 
 BILLING_HEADER = "x-anthropic-billing-header:"
 

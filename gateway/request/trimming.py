@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from engine.protocol.errors import Json
+from engine.protocol.messages import leading_system, opening
 from gateway.request.calls import Call
-from gateway.request.conversation import Outline, leading_system
+from gateway.request.conversation import Outline
 
 Count = Callable[[Json], Awaitable[int]]
-REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
 MOST_TOKENS_PER_BYTE = 1.5
 TEMPLATE_TOKENS = 1024
 
@@ -20,7 +20,7 @@ TEMPLATE_TOKENS = 1024
 async def trim(call: Call, context: int, count: Count) -> Call:
     """The system prompt, the tools and the newest turn always stay, even if they do not fit."""
     body, messages = call.body, call.body["messages"]
-    limit = context - _reply_room(body, context)
+    limit = context - (min(call.reply_limit, context // 4) if call.reply_limit else context // 8)
     sizes = Outline.of(body, "").sizes
     if sizes[-1] * MOST_TOKENS_PER_BYTE + TEMPLATE_TOKENS < limit or await count(body) <= limit:
         return call
@@ -35,7 +35,7 @@ async def trim(call: Call, context: int, count: Count) -> Call:
     # The first turns stand in for the rest, since they never change as the conversation grows.
     sample = next((n for n in starts if sizes[n] - sizes[system] >= context // 2), starts[-1])
     empty_turn = {"role": "user", "content": "."}
-    fixed = await count(body | {"messages": [*messages[:system], empty_turn]})
+    fixed = await count(opening(body, "."))
     sampled = await count(body | {"messages": [*messages[:sample], empty_turn]}) - fixed
     bytes_per_token = (sizes[sample] - sizes[system]) / max(1, sampled)
     step = max(1, (context * 7 // 8 - fixed) // 2) * bytes_per_token
@@ -50,11 +50,6 @@ async def trim(call: Call, context: int, count: Count) -> Call:
         else:
             low = middle + 1
     return replace(call, body=keeping(cuts[low]), dropped_messages=cuts[low] - system)
-
-
-def _reply_room(body: Json, context: int) -> int:
-    asked = next((body[key] for key in REPLY_LIMITS if type(body.get(key)) is int), 0)
-    return min(asked, context // 4) if asked > 0 else context // 8
 
 
 def _starts_turn(messages: list[Json], index: int) -> bool:

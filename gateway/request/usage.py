@@ -14,8 +14,6 @@ class Usage:
     generated: int = 0
     prompt_seconds: float = 0.0
     reply_seconds: float = 0.0
-    primed: int = 0
-    """Tokens that a priming request computed for this one. The backend calls them cached."""
     tiers: Counter[str] = field(default_factory=Counter)
     """Where a worker found the cached tokens."""
     known: int = 0
@@ -28,8 +26,11 @@ class Usage:
     def computed(self) -> int:
         return self.prompt - self.cached
 
-    def read(self, result: Json) -> bool:
-        """Count a final chunk or a whole reply, correcting it in place. False for any other."""
+    def read(self, result: Json, primed: int = 0) -> bool:
+        """Count a final chunk or a whole reply, correcting it in place. False for any other.
+
+        The backend calls the `primed` tokens cached, though they were computed for this request.
+        """
         match result:
             case {"choices": [{"delta": dict(said)} | {"message": dict(said)}, *_]}:
                 self.has_thought |= bool(said.get("reasoning_content"))
@@ -39,7 +40,7 @@ class Usage:
         details = _object(usage.get("prompt_tokens_details"))
         reported = _count(details.get("cached_tokens", timings.get("cache_n")))
         prompt = _count(usage.get("prompt_tokens")) or reported + _count(timings.get("prompt_n"))
-        cached = min(prompt, max(0, reported - (0 if self.is_reported else self.primed)))
+        cached = min(prompt, max(0, reported - (0 if self.is_reported else primed)))
         if usage and "completion_tokens" in usage:
             usage["prompt_tokens_details"] = details | {"cached_tokens": cached}
         if timings and cached != reported:

@@ -1,1 +1,1 @@
-"""Which request goes next, and where. Start at `Dispatcher.place`."""
+"""Which request goes next, and where. Start at `Retries.run`."""

@@ -1,25 +1,24 @@
-"""Holds requests in the queue, and lets each go when there is a good place for it."""
+"""Holds requests in the queue. Only the loop in `Dispatcher.run` lets one go."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 from itertools import islice
 
 from engine.protocol.errors import RequestError
 from gateway.auth.quotas import Quotas
-from gateway.backends.attempt import Placement, Ticket
+from gateway.backends.attempt import Attempt, Candidate, Reservation, Ticket
 from gateway.backends.backend import Backend
-from gateway.backends.client import BackendError
+from gateway.backends.client import BackendError, StaleError
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.fleet import Fleet
 from gateway.backends.registry import Registry
 from gateway.routing.fair_queue import FairQueue
 from gateway.routing.fingerprints import Fingerprints
-from gateway.routing.router import Router, Waiters, speed_of
-from gateway.state.index import Index
-from gateway.state.ledger import Ledger
+from gateway.routing.router import Router, speed_of
+from gateway.state.ledger import Elsewhere
+from gateway.state.opening import State
 
 LOOK_AHEAD = 16  # of a user's requests for a model, past those that wait for a certain backend
 RECONSIDER_SECONDS = 0.1
@@ -28,29 +27,29 @@ WAIT_FOR_UPSTREAM_SECONDS = 3
 
 
 class Dispatcher:
-    def __init__(
-        self, fleet: Fleet, models: Registry, index: Index, ledger: Ledger, max_queue: int
-    ) -> None:
+    def __init__(self, fleet: Fleet, registry: Registry, state: State, max_queue: int) -> None:
         self.queue = FairQueue[Ticket](lambda ticket: ticket.model)
-        self.siting = Router(index)
+        self.running: set[Attempt] = set()
         self._fleet = fleet
-        self._models = models
-        self._index = index
-        self._ledger = ledger
+        self._registry = registry
+        self._index, self._ledger = state.index, state.ledger
         self._max_queue = max_queue
-        self._quotas = Quotas(ledger)
+        self._quotas = Quotas(state.ledger)
         self._fingerprints = Fingerprints()
-        self._contended: set[Placement] = set()
+        self._elsewhere = Elsewhere()
+        self._placings: dict[Ticket, asyncio.Future[Attempt]] = {}
+        self._contended: set[Attempt] = set()
         """Those that kept others waiting, and so count against their key's share."""
         self._has_waiters = asyncio.Event()
-        fleet.on_change = self._dispatch
+
+    # One request's way, in order.
 
     @asynccontextmanager
     async def admit(self, ticket: Ticket) -> AsyncIterator[None]:
         """Fingerprint the request, look it up and check the key's limits, in one round trip."""
         user, call = ticket.user, ticket.call
         self._check_room(ticket)
-        backends = self._models.candidates(user, ticket.model, call)
+        backends = self._registry.eligible(user, ticket.model, call)
         await self._fingerprint(ticket, backends)
         async with AsyncExitStack() as stack:
             await asyncio.gather(
@@ -62,41 +61,133 @@ class Dispatcher:
             yield
 
     @asynccontextmanager
-    async def place(self, ticket: Ticket) -> AsyncIterator[Placement]:
-        """Wait for a backend, and hold the place there for as long as the block runs."""
-        ticket.placed = placed = asyncio.get_running_loop().create_future()
+    async def place(self, ticket: Ticket) -> AsyncIterator[Attempt]:
+        """Wait for a backend, and keep the place there for as long as the block runs."""
+        self._placings[ticket] = placing = asyncio.get_running_loop().create_future()
         self.queue.add(ticket.user, ticket)
+        self._fleet.changed.set()
+        error = None
         try:
-            self._dispatch()
-            placement = await asyncio.shield(placed)
-            async with placement.backend.driver.hold(placement):
-                yield placement
-        except (RequestError, BackendError, PlaceAgainError):
-            if placed.done() and not placed.exception():
-                placed.result().is_refused = placed.result().is_prefilling
+            yield await asyncio.shield(placing)
+        except (RequestError, BackendError, PlaceAgainError) as raised:
+            error = raised
             raise
         finally:
-            if not placed.done():
+            del self._placings[ticket]
+            if not placing.done():
                 self.queue.remove(ticket.user, ticket)
-            elif not placed.exception():
-                self._close(placed.result())
+            elif not placing.exception():
+                self._finish(placing.result(), error)
+
+    def note_first_token(self, attempt: Attempt) -> None:
+        attempt.backend.load.end_prefill()
+        self._fleet.changed.set()
 
     async def look_again(self, ticket: Ticket) -> None:
         """Other replicas may have been at work since the request was looked up, and servers too."""
         await self._fingerprint(ticket, self._backends(ticket))
         await self._inquire(ticket)
 
+    # Who leaves the queue.
+
     async def run(self) -> None:
-        """Backlogs drain and other replicas finish without telling us, so keep looking."""
+        """After every change, offer each waiting request to the router, in fair order."""
+        while True:
+            await self._fleet.changed.wait()
+            self._fleet.changed.clear()
+            router = Router(self._index, self.running, self._elsewhere)
+            for ticket in self.queue.in_order(LOOK_AHEAD):
+                try:
+                    backends = self._reachable(ticket)
+                    if candidate := router.route(ticket, backends):
+                        self._placings[ticket].set_result(self._start(candidate, backends))
+                except Exception as error:  # which is that request's, and must not stop the loop
+                    self.queue.remove(ticket.user, ticket)
+                    self._placings[ticket].set_exception(error)
+            if self.queue:
+                self._has_waiters.set()
+
+    async def keep_looking_up(self) -> None:
+        """Backlogs drain and other replicas finish without telling us."""
         while True:
             await self._has_waiters.wait()
+            self._has_waiters.clear()
             await asyncio.sleep(RECONSIDER_SECONDS)
-            if self.queue:
-                next_up = islice(self.queue.in_order(LOOK_AHEAD), LOOK_AHEAD)
-                await asyncio.gather(*map(self._inquire, list(next_up)))
-                self._dispatch()
-            else:
-                self._has_waiters.clear()
+            next_up = islice(self.queue.in_order(LOOK_AHEAD), LOOK_AHEAD)
+            await asyncio.gather(*map(self._inquire, list(next_up)))
+            self._fleet.changed.set()
+
+    def _reachable(self, ticket: Ticket) -> list[Backend]:
+        eligible = self._registry.eligible(ticket.user, ticket.model, ticket.call)
+        eligible = [backend for backend in eligible if ticket.only_at in (None, backend)]
+        if up := [backend for backend in eligible if backend.is_up]:
+            ticket.stranded_since = None
+            is_new = any(backend.profile.identity not in ticket.fingerprints for backend in up)
+            if is_new or not any(backend.driver.is_loaded for backend in up):
+                raise PlaceAgainError
+            return [backend for backend in up if backend.name not in ticket.failed_at] or up
+        now = time.monotonic()
+        ticket.stranded_since = ticket.stranded_since or now
+        is_restarting = any(map(self._fleet.is_restarting, eligible))
+        patience = WAIT_FOR_RESTART_SECONDS if is_restarting else WAIT_FOR_UPSTREAM_SECONDS
+        if now - ticket.stranded_since > patience:
+            raise RequestError(f"No backend of {ticket.model} is up.", status=503, retry_after=5)
+        return []
+
+    def _start(self, candidate: Candidate, backends: list[Backend]) -> Attempt:
+        ticket, backend, tokens = candidate.ticket, candidate.backend, candidate.to_compute
+        attempt = Attempt(candidate, Reservation(primed=ticket.primed))
+        backend.driver.reserve(attempt, self._elsewhere.leased)
+        if self.queue.start(ticket.user, ticket):
+            self._contended.add(attempt)
+        self._charge(attempt, tokens)
+        speed = speed_of(backend, backends)
+        backend.load.start(tokens, speed, attempt.started, is_opening=ticket.is_opening)
+        self.running.add(attempt)
+        self._report()
+        return attempt
+
+    def _finish(self, attempt: Attempt, error: Exception | None) -> None:
+        ticket, backend, reservation = attempt.ticket, attempt.backend, attempt.reservation
+        outcome, usage = attempt.outcome, attempt.outcome.usage
+        estimate = attempt.candidate.to_compute
+        is_refused = error is not None and outcome.is_prefilling
+        if usage.is_reported:
+            self._charge(attempt, usage.computed + usage.generated - estimate)
+            backend.load.time_prefill(usage.computed - reservation.primed, usage.prompt_seconds)
+            backend.load.time_reply(usage.reply_seconds)
+        else:  # a client that hangs up early has still had about a token in each chunk
+            self._charge(attempt, -estimate if is_refused else outcome.chunks)
+        if ticket.outline and not is_refused:
+            self._fingerprints.remember(ticket.call, ticket.outline, backend, ticket.user.scope)
+
+        ticket.primed = reservation.primed
+        ticket.may_move &= not reservation.has_move_failed
+        has_failed = isinstance(error, BackendError) and not isinstance(error, StaleError)
+        if has_failed or reservation.is_misplaced:
+            ticket.failed_at.add(backend.name)
+
+        self._contended.discard(attempt)
+        self.running.discard(attempt)
+        backend.driver.unreserve(attempt)
+        if outcome.is_prefilling:
+            backend.load.end_prefill()
+        backend.load.end(time.monotonic() - attempt.started)
+        self._report()
+        self._fleet.changed.set()
+
+    def _charge(self, attempt: Attempt, tokens: int) -> None:
+        """An estimate at the start, and the difference at the end."""
+        self._quotas.spend(attempt.ticket.user, tokens)
+        if attempt in self._contended:
+            self.queue.charge(attempt.ticket.user, tokens)
+
+    def _report(self) -> None:
+        now = time.monotonic()
+        busy = (backend for backend in self._fleet.backends if backend.load.active)
+        self._ledger.report({b.owner: (b.load.active, b.load.backlog(now)) for b in busy})
+
+    # What is known of a request before it is placed.
 
     def _check_room(self, ticket: Ticket) -> None:
         # Whoever filled the queue is refused first. The others get as much room again.
@@ -105,7 +196,7 @@ class Dispatcher:
             raise RequestError("Too many requests are waiting.", status=503, retry_after=1)
 
     def _backends(self, ticket: Ticket) -> list[Backend]:
-        return self._models.of(ticket.user).get(ticket.model, [])
+        return self._registry.of(ticket.user).get(ticket.model, [])
 
     async def _fingerprint(self, ticket: Ticket, backends: list[Backend]) -> None:
         for backend in sorted(backends, key=lambda backend: not backend.is_up):
@@ -129,89 +220,5 @@ class Dispatcher:
 
     async def _ask_other_replicas(self, ticket: Ticket) -> None:
         leases = [name for backend in self._fleet.backends for name in backend.driver.leases()]
-        self.siting.elsewhere = await self._ledger.elsewhere(leases)
-        ticket.leased, ticket.looked_up = self.siting.elsewhere.leased, time.monotonic()
-
-    def _dispatch(self) -> None:
-        ahead = Waiters()
-        for ticket in self.queue.in_order(LOOK_AHEAD):
-            try:
-                backends = self._reachable(ticket)
-            except (RequestError, PlaceAgainError) as error:
-                self.queue.remove(ticket.user, ticket)
-                ticket.placed.set_exception(error)
-                continue
-            leased = self.siting.elsewhere.leased
-            has_room = any(backend.driver.has_room(leased) for backend in backends)
-            if has_room and (placement := self.siting.choose(ticket, backends, ahead)):
-                self._start(placement, backends)
-        if self.queue:
-            self._has_waiters.set()
-
-    def _reachable(self, ticket: Ticket) -> list[Backend]:
-        candidates = self._models.candidates(ticket.user, ticket.model, ticket.call)
-        candidates = [backend for backend in candidates if ticket.only_at in (None, backend)]
-        if up := [backend for backend in candidates if backend.is_up]:
-            ticket.stranded_since = None
-            is_new = any(backend.profile.identity not in ticket.fingerprints for backend in up)
-            if is_new or not any(backend.driver.is_loaded for backend in up):
-                raise PlaceAgainError
-            return [backend for backend in up if backend.name not in ticket.failed_at] or up
-        now = time.monotonic()
-        ticket.stranded_since = ticket.stranded_since or now
-        is_restarting = any(map(self._fleet.is_restarting, candidates))
-        patience = WAIT_FOR_RESTART_SECONDS if is_restarting else WAIT_FOR_UPSTREAM_SECONDS
-        if now - ticket.stranded_since > patience:
-            raise RequestError(f"No backend of {ticket.model} is up.", status=503, retry_after=5)
-        return []
-
-    def _start(self, placement: Placement, backends: list[Backend]) -> None:
-        ticket, load = placement.ticket, placement.backend.load
-        placement.usage.primed = ticket.primed
-        placement.backend.driver.reserve(placement, self.siting.elsewhere.leased)
-        if self.queue.start(ticket.user, ticket):
-            self._contended.add(placement)
-        self._charge(placement, placement.to_compute)
-        speed = speed_of(placement.backend, backends)
-        load.start(placement.to_compute, speed, placement.started, is_opening=ticket.is_opening)
-        self.siting.flights.add(placement)
-        placement.on_progress = partial(self._on_progress, placement.backend)
-        self._report()
-        ticket.placed.set_result(placement)
-
-    def _on_progress(self, backend: Backend) -> None:
-        backend.driver.on_progress()
-        self._dispatch()
-
-    def _close(self, placement: Placement) -> None:
-        ticket, backend, usage = placement.ticket, placement.backend, placement.usage
-        if usage.is_reported:
-            self._charge(placement, usage.computed + usage.generated - placement.to_compute)
-            backend.load.time_prefill(usage.computed - usage.primed, usage.prompt_seconds)
-            backend.load.time_reply(usage.reply_seconds)
-        else:  # a client that hangs up early has still had about a token in each chunk
-            self._charge(
-                placement, -placement.to_compute if placement.is_refused else placement.chunks
-            )
-        if ticket.outline and not placement.is_refused:
-            self._fingerprints.remember(ticket.call, ticket.outline, backend, ticket.user.scope)
-        ticket.primed = usage.primed
-        self._contended.discard(placement)
-        backend.driver.unreserve(placement)
-        self.siting.flights.discard(placement)
-        placement.on_progress = lambda: None
-        placement.prefilled()
-        backend.load.end(time.monotonic() - placement.started)
-        self._report()
-        self._dispatch()
-
-    def _charge(self, placement: Placement, tokens: int) -> None:
-        """An estimate at the start, and the difference at the end."""
-        self._quotas.spend(placement.ticket.user, tokens)
-        if placement in self._contended:
-            self.queue.charge(placement.ticket.user, tokens)
-
-    def _report(self) -> None:
-        now = time.monotonic()
-        busy = (backend for backend in self._fleet.backends if backend.load.active)
-        self._ledger.report({b.owner: (b.load.active, b.load.backlog(now)) for b in busy})
+        self._elsewhere = await self._ledger.elsewhere(leases)
+        ticket.leased, ticket.looked_up = self._elsewhere.leased, time.monotonic()

@@ -45,7 +45,7 @@ class Fingerprints:
     ) -> Fingerprint:
         if not call.generates:
             return NO_FINGERPRINT
-        root = _root(call, backend, scope)
+        root = root_hash(backend.profile.identity, scope, call.body)
         if outline is None:
             text = [call.body.get(key) for key in ("input_extra", "input_prefix", "prompt")]
             tokens = await _tokens(backend, call.body, scope)
@@ -54,7 +54,7 @@ class Fingerprints:
             )
 
         *earlier, last = outline.requests
-        if backend.profile.kind != "worker":
+        if not backend.driver.reports_blocks:
             first = outline.requests[0]
             known = await self._learn(call, outline, first, backend, scope)
             ends = [min(part + 1, last) for part in outline.requests]  # with the reply to each
@@ -73,15 +73,16 @@ class Fingerprints:
 
     def remember(self, call: Call, outline: Outline, backend: Backend, scope: str) -> None:
         """Work out this request's blocks in the background, for the next turn to be found by."""
-        if backend.profile.kind == "worker":
-            self._homes[link(_root(call, backend, scope), outline.hashes[-1])] = backend.owner
+        if backend.driver.reports_blocks:
+            root = root_hash(backend.profile.identity, scope, call.body)
+            self._homes[link(root, outline.hashes[-1])] = backend.owner
             self._learn(call, outline, len(outline.parts) - 1, backend, scope)
 
     def _learn(
         self, call: Call, outline: Outline, part: int, backend: Backend, scope: str
     ) -> Awaitable[_Known]:
         """The blocks of the request that ended with `part`."""
-        root = _root(call, backend, scope)
+        root = root_hash(backend.profile.identity, scope, call.body)
         key = link(root, outline.hashes[part])
 
         async def learn() -> _Known:
@@ -104,18 +105,12 @@ class Fingerprints:
         return asyncio.shield(self._learning[key])
 
 
-def _root(call: Call, backend: Backend, scope: str) -> BlockHash:
-    is_deterministic = call.body.get("deterministic") is True
-    root = root_hash(backend.profile.identity, scope, deterministic=is_deterministic)
-    return link(root, orjson.dumps(call.body["lora"])) if call.body.get("lora") else root
-
-
 async def _tokens(backend: Backend, body: Json, scope: str) -> Tokens | None:
     """None if they cannot be had. If the request is at fault, its backend will say so."""
-    if backend.tokenizer and backend.is_up:
+    if backend.driver.tokenizer and backend.is_up:
         with suppress(RequestError, BackendError, TimeoutError):
             async with asyncio.timeout(TOKENIZE_SECONDS):
-                return await backend.tokenizer.tokens(body, scope)
+                return await backend.driver.tokenizer.tokens(body, scope)
     return None
 
 

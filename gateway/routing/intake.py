@@ -37,21 +37,21 @@ class GatewayOptions(Fields):
 
 
 class Intake:
-    def __init__(self, settings: Settings, models: Registry) -> None:
+    def __init__(self, settings: Settings, registry: Registry) -> None:
         self._settings = settings
-        self._models = models
+        self._registry = registry
 
-    async def ticket(self, user: User, call: Call) -> Ticket:
+    async def ticket(self, user: User, call: Call, only_at: Backend | None = None) -> Ticket:
         call, model, backends = self.prepare(user, call)
         if call.generates and call.body.get("truncation") == "auto":
             with suppress(BackendError):  # then the backend that takes it has the last word
                 call = await self._fit(call, backends, user)
         call = self.for_template(call, backends)
         outline = Outline.of(call.body, user.scope) if call.path == calls.CHAT else None
-        return Ticket(user, model, call, outline)
+        return Ticket(user, model, call, outline, only_at)
 
     def prepare(self, user: User, call: Call) -> tuple[Call, str, list[Backend]]:
-        model = self._models.resolve_call(user, call)
+        model = self._registry.resolve_call(user, call)
         dropped = FORBIDDEN_FIELDS | {
             key for path, key in PROMPT_FIELDS.items() if path != call.path
         }
@@ -63,7 +63,7 @@ class Intake:
             check_messages(body)
             if self._settings.drop_billing_header:
                 call = rewrites.drop_billing_header(call)
-        return call, model, self._models.candidates(user, model, call)
+        return call, model, self._registry.eligible(user, model, call)
 
     def for_template(self, call: Call, backends: list[Backend]) -> Call:
         is_refused = not all(backend.driver.takes_late_system for backend in backends)
@@ -88,7 +88,7 @@ class Intake:
 
     async def _fit(self, call: Call, backends: list[Backend], user: User) -> Call:
         backend = min(backends, key=lambda one: (not one.is_up, one.profile.context))
-        tokenizer, context = backend.tokenizer, backend.profile.context
+        tokenizer, context = backend.driver.tokenizer, backend.profile.context
         if tokenizer is None:
             return call
 
@@ -101,7 +101,7 @@ class Intake:
 
         if call.path == calls.CHAT:
             return await trimming.trim(call, context, count)
-        if backend.profile.kind == "worker":  # which does the same for itself
+        if backend.driver.trims_prompts:
             return call
         try:
             tokens = await tokenizer.tokens(call.body, user.scope)

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 from typing import TypeVar
 
 from engine.protocol.errors import RequestError
-from gateway.backends.attempt import Placement, Ticket
+from gateway.backends.attempt import Attempt, Ticket
 from gateway.backends.client import BackendError, RefusalError, StaleError
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.fleet import Fleet
@@ -21,15 +21,15 @@ T = TypeVar("T")
 
 
 class Retries:
-    def __init__(self, dispatcher: Dispatcher, models: Registry, fleet: Fleet) -> None:
+    def __init__(self, dispatcher: Dispatcher, registry: Registry, fleet: Fleet) -> None:
         self._dispatcher = dispatcher
-        self._models = models
+        self._registry = registry
         self._fleet = fleet
 
     async def run(
         self,
         ticket: Ticket,
-        serve: Callable[[Placement], Awaitable[T]],
+        serve: Callable[[Attempt], Awaitable[T]],
         has_replied: Callable[[], bool] = lambda: False,
     ) -> T:
         """A failure is the client's problem only once it has been sent a part of the reply."""
@@ -38,29 +38,30 @@ class Retries:
         async with self._dispatcher.admit(ticket):
             while True:
                 try:
-                    async with self._dispatcher.place(ticket) as placement:
-                        return await serve(placement)
+                    async with (
+                        self._dispatcher.place(ticket) as attempt,
+                        attempt.backend.driver.hold(attempt),
+                    ):
+                        return await serve(attempt)
                 except PlaceAgainError:
                     await asyncio.sleep(next(pauses))
                 except BackendError as error:
                     stale += isinstance(error, StaleError)
                     failures += not isinstance(error, StaleError)
                     is_spent = failures == ATTEMPTS or stale == ATTEMPTS_ON_STALE_KNOWLEDGE
-                    await self._learn_from(error, ticket, is_last=is_spent or has_replied())
-                await self._models.reload(ticket.user, ticket.model)
+                    await self._learn_from(error, attempt, is_last=is_spent or has_replied())
+                await self._registry.reload(ticket.user, ticket.model)
                 await self._dispatcher.look_again(ticket)
 
-    async def _learn_from(self, error: BackendError, ticket: Ticket, *, is_last: bool) -> None:
+    async def _learn_from(self, error: BackendError, attempt: Attempt, *, is_last: bool) -> None:
         """Raises the client's error, if there is to be no further attempt."""
-        backend = ticket.placed.result().backend
-        if not isinstance(error, StaleError):
-            ticket.failed_at.add(backend.name)
+        ticket, backend = attempt.ticket, attempt.backend
         if isinstance(error, StaleError | RefusalError):
             await self._fleet.recheck(backend)
         else:
             self._fleet.suspect(backend)
         if isinstance(error, RefusalError) and backend.is_up:
-            others = self._models.candidates(ticket.user, ticket.model, ticket.call)
+            others = self._registry.eligible(ticket.user, ticket.model, ticket.call)
             is_last |= all(one.name in ticket.failed_at or not one.is_up for one in others)
             if is_last and error.status != 401:  # that one is about our key, not the client's
                 retry_after = 1 if error.status == 503 else None

@@ -2,152 +2,133 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import replace
 from statistics import fmean
+from typing import get_args
 
-from engine.protocol.blocks import Chain
-from gateway.backends.attempt import Placement, Ticket
+from gateway.backends.attempt import Attempt, Candidate, Ticket
 from gateway.backends.backend import Backend
 from gateway.backends.load import ASSUMED_SPEED
 from gateway.routing import planner
-from gateway.routing.shared_caches import Pools
+from gateway.routing.shared_caches import SharedCaches
 from gateway.state.fingerprint import NO_FINGERPRINT
-from gateway.state.index import Holder, Index, RemoteMatches, common_blocks
+from gateway.state.index import Holder, Index, Kind, RemoteMatches, common_blocks
 from gateway.state.ledger import Elsewhere
 
-# Once a worker has this much prefill ahead, long prompts stay in the queue, where order is fair.
-FULL_BACKLOG_SECONDS = 1.0
-SHORT_PROMPT_SECONDS = 0.25
 TIMINGS_TO_TELL_APART = 8  # prompts that share a batch each seem slow
-IN_A_SLOT = ("slot", "flight", "server")
-NEAREST_FIRST = ("slot", "flight", "preamble", "ram")
-
-
-@dataclass
-class Waiters:
-    """The requests that chose to wait, in one pass over the queue."""
-
-    counts: Counter[Backend] = field(default_factory=Counter)
-    for_space: set[Backend] = field(default_factory=set)
-    """Smaller requests may not slip into these pools, or a large one would never start."""
+IN_A_SLOT = ("slot", "running", "server")
+NEAREST_FIRST = get_args(Kind)
 
 
 class Router:
-    def __init__(self, index: Index) -> None:
-        self.flights: set[Placement] = set()
-        self.elsewhere = Elsewhere()
-        self._index = index
+    """For one pass over the queue. It remembers who chose to wait, and changes nothing else."""
 
-    def choose(self, ticket: Ticket, backends: list[Backend], ahead: Waiters) -> Placement | None:
-        """None if the best thing is to wait. `ahead` has those who chose that before it."""
+    def __init__(self, index: Index, running: Collection[Attempt], elsewhere: Elsewhere) -> None:
+        self._index = index
+        self._running = running
+        self._leased, self._loads = elsewhere
+        self._waiting = Counter[Backend]()
+        self._short_of_cells: set[Backend] = set()
+        """Smaller requests may not slip in there, or a large one would never start."""
+
+    def route(self, ticket: Ticket, backends: list[Backend]) -> Candidate | None:
+        """None if the best thing is to wait."""
+        if not any(backend.driver.has_room(self._leased) for backend in backends):
+            return None
         shared = self._shared_blocks(ticket)
-        offers = [self._offer(ticket, backend, shared) for backend in backends]
-        offers = [o for o in offers if o.fingerprint.tokens < o.backend.profile.context] or offers
-        most = max(offer.matched for offer in offers)
-        if ticket.may_reuse and any(
-            o.backend.driver.is_about_to_offer(o, shared, self.elsewhere.leased, most)
-            for o in offers
+        candidates = [self._candidate(ticket, backend, shared) for backend in backends]
+        roomy = [one for one in candidates if one.fingerprint.tokens < one.backend.profile.context]
+        candidates = roomy or candidates
+        most = max(one.matched for one in candidates)
+        if ticket.call.may_reuse and any(
+            one.backend.driver.is_about_to_offer(one, shared, self._leased, most)
+            for one in candidates
         ):
             return None
 
-        best = self._best(offers, shared, ahead) if len(offers) > 1 else offers[0]
+        best = self._best(candidates, shared) if len(candidates) > 1 else candidates[0]
+        backend, driver = best.backend, best.backend.driver
         if not self._fits_pool(best):
-            ahead.for_space.add(best.backend)
-        if best.backend in ahead.for_space or not self._can_start(best):
-            ahead.counts[best.backend] += 1
+            self._short_of_cells.add(backend)
+        can_start = driver.has_room(self._leased) and not driver.is_backlogged(best)
+        if backend in self._short_of_cells or not can_start:
+            self._waiting[backend] += 1
             return None
-        best.best_anywhere = max(
-            o.fingerprint.tokens_in(max(o.matches.values(), default=0)) for o in offers
-        )
-        return best
+        longest = (c.fingerprint.tokens_in(max(c.matches.values(), default=0)) for c in candidates)
+        return replace(best, best_anywhere=max(longest))
 
-    def _best(
-        self, offers: list[Placement], shared: dict[Placement, int], ahead: Waiters
-    ) -> Placement:
-        """The cache is chosen first, and then the server, if several share that cache."""
-        backends, tokens = [offer.backend for offer in offers], offers[0].fingerprint.tokens
-        pools = Pools(offers)
-        pools.lend_idle_slots()
-        options = {o: self._option(o, ahead.counts[o.backend], backends) for o in offers}
-        lengths = [flight.fingerprint.tokens_in(blocks) for flight, blocks in shared.items()]
-        best = offers[planner.choose([*options.values()], tokens, lengths)]
-        alike = [offer for offer in pools.around(best) if offer.predicted >= best.predicted]
-        reply_tokens = fmean(o.backend.load.reply_seconds * options[o].speed for o in alike)
-        return alike[planner.soonest([options[o] for o in alike], tokens, reply_tokens)]
-
-    def _shared_blocks(self, ticket: Ticket) -> dict[Placement, int]:
-        """How many blocks the prompt has in common with each request in flight."""
-        chains: list[Chain] = [fingerprint.blocks for fingerprint in ticket.fingerprints.values()]
+    def _shared_blocks(self, ticket: Ticket) -> dict[Attempt, int]:
+        """How many blocks the prompt has in common with each running request."""
         return {
-            flight: common_blocks(blocks, theirs)
-            for blocks in chains
-            if blocks
-            for flight in self.flights
-            if (theirs := flight.fingerprint.blocks) and theirs[0] == blocks[0]
+            attempt: common_blocks(blocks, theirs)
+            for fingerprint in ticket.fingerprints.values()
+            if (blocks := fingerprint.blocks)
+            for attempt in self._running
+            if (theirs := attempt.fingerprint.blocks) and theirs[0] == blocks[0]
         }
 
-    def _offer(self, ticket: Ticket, backend: Backend, shared: dict[Placement, int]) -> Placement:
-        driver, identity = backend.driver, backend.profile.identity
+    def _candidate(self, ticket: Ticket, backend: Backend, shared: dict[Attempt, int]) -> Candidate:
+        driver, identity, may_reuse = (
+            backend.driver,
+            backend.profile.identity,
+            ticket.call.may_reuse,
+        )
         fingerprint = ticket.fingerprints.get(identity, NO_FINGERPRINT)
         remote = ticket.remote_matches.get(identity) or RemoteMatches()
         matches = self._index.match(fingerprint.blocks, driver.owners(), remote)
-        if backend.profile.kind == "worker":  # which lets a request join one that is prefilling
-            joined = (blocks for flight, blocks in shared.items() if flight.backend is backend)
-            if blocks := max(joined, default=0):
-                matches[Holder(backend.owner, "flight")] = blocks
-        usable = driver.usable(matches, fingerprint, self.elsewhere.leased)
-        if not ticket.may_reuse:
-            usable = {}
-        source = max(usable, key=lambda holder: (usable[holder], _nearness(holder)), default=None)
+        running = Holder(backend.owner, "running")
+        joined = (blocks for attempt, blocks in shared.items() if attempt.backend is backend)
+        if driver.shares_running_prompts and (blocks := max(joined, default=0)):
+            matches[running] = blocks
+        usable = driver.usable(matches, fingerprint, self._leased) if may_reuse else {}
+        source = max(usable, key=lambda h: (usable[h], -NEAREST_FIRST.index(h.kind)), default=None)
         predicted = fingerprint.tokens_in(usable[source]) if source else 0
         home, replied = fingerprint.home
         has_blocks = max(usable.values(), default=0) == len(fingerprint.blocks)
-        if home == backend.owner and has_blocks and ticket.may_reuse:
+        if home == backend.owner and has_blocks and may_reuse:
             predicted = replied  # the last partial block and the reply are only there
-        in_flight = fingerprint.tokens_in(usable.get(Holder(backend.owner, "flight"), 0))
-        cells = fingerprint.tokens - in_flight
-        return Placement(ticket, backend, fingerprint, matches, source, predicted, cells=cells)
+        cells = fingerprint.tokens - fingerprint.tokens_in(usable.get(running, 0))
+        return Candidate(ticket, backend, fingerprint, matches, source, predicted, cells)
 
-    def _option(self, offer: Placement, ahead: int, peers: list[Backend]) -> planner.Option:
-        backend, load, now = offer.backend, offer.backend.load, time.monotonic()
-        active, backlog = self.elsewhere.loads.get(backend.owner, (0, 0.0))
+    def _best(self, candidates: list[Candidate], shared: dict[Attempt, int]) -> Candidate:
+        """The cache is chosen first, and then the server, if several share that cache."""
+        backends, tokens = [one.backend for one in candidates], candidates[0].fingerprint.tokens
+        caches = SharedCaches(backends)
+        candidates = caches.with_idle_slots_lent(candidates)
+        options = {one: self._option(one, backends) for one in candidates}
+        lengths = [attempt.fingerprint.tokens_in(blocks) for attempt, blocks in shared.items()]
+        best = candidates[planner.choose([*options.values()], tokens, lengths)]
+        alike = [c for c in candidates if caches.are_one(c, best) and c.predicted >= best.predicted]
+        reply_tokens = fmean(one.backend.load.reply_seconds * options[one].speed for one in alike)
+        return alike[planner.soonest([options[one] for one in alike], tokens, reply_tokens)]
+
+    def _option(self, candidate: Candidate, peers: list[Backend]) -> planner.Option:
+        backend, load, now = candidate.backend, candidate.backend.load, time.monotonic()
+        active, backlog = self._loads.get(backend.owner, (0, 0.0))
         wait = load.backlog(now) + backlog
-        if not (backend.driver.has_room(self.elsewhere.leased) and self._fits_pool(offer)):
-            turn = (ahead + 1) * load.request_seconds / max(1, load.active)
-            wait += max(turn, now - offer.ticket.arrived)  # a wait that has dragged on may go on
+        if not (backend.driver.has_room(self._leased) and self._fits_pool(candidate)):
+            turn = (self._waiting[backend] + 1) * load.request_seconds / max(1, load.active)
+            wait += max(turn, now - candidate.ticket.arrived)  # a long wait may well go on
         moving = 0.0
-        if lender := offer.lender:
-            moving = lender.driver.hand_over_seconds(offer.predicted) or 0.0
+        if lender := candidate.lender:
+            moving = lender.driver.hand_over_seconds(candidate.predicted) or 0.0
             wait = max(wait, lender.load.backlog(now))
-        is_stored = offer.source is not None and not offer.source.place.startswith(IN_A_SLOT)
+        is_stored = candidate.source is not None and candidate.source.kind not in IN_A_SLOT
         return planner.Option(
-            cached=offer.predicted,
-            restored=offer.predicted if is_stored or lender else 0,
+            cached=candidate.predicted,
+            restored=candidate.predicted if is_stored or lender else 0,
             wait=wait,
             speed=speed_of(backend, peers),
             running=load.active + active,
             moving=moving,
             churn=load.churn.at(now),
-            openings=load.openings.at(now) if offer.ticket.is_opening else 0,
+            openings=load.openings.at(now) if candidate.ticket.is_opening else 0,
         )
 
-    def _fits_pool(self, offer: Placement) -> bool:
-        """What does not fit would wait inside the worker, which knows nothing of fair shares."""
-        pool = offer.backend.profile.engine.get("kv_tokens")
-        if not (pool and offer.backend.load.active):
-            return True
-        return bool(
-            offer.cells + sum(f.cells for f in self.flights if f.backend is offer.backend) <= pool
-        )
-
-    def _can_start(self, offer: Placement) -> bool:
-        backend, load = offer.backend, offer.backend.load
-        if not backend.driver.has_room(self.elsewhere.leased):
-            return False
-        if backend.profile.kind != "worker" or load.prefilling < 2:
-            return True
-        is_short = offer.to_compute <= SHORT_PROMPT_SECONDS * (load.measured_speed or ASSUMED_SPEED)
-        return is_short or load.backlog(time.monotonic()) < FULL_BACKLOG_SECONDS
+    def _fits_pool(self, candidate: Candidate) -> bool:
+        there = [attempt for attempt in self._running if attempt.backend is candidate.backend]
+        return candidate.backend.driver.fits_pool(candidate, there)
 
 
 def speed_of(backend: Backend, peers: list[Backend]) -> float:
@@ -162,8 +143,3 @@ def speed_of(backend: Backend, peers: list[Backend]) -> float:
     usual = fmean(measured) if measured else ASSUMED_SPEED
     is_apart = own and not backend.is_supervised and abs(own - usual) > usual / 3
     return own if own and is_apart else usual
-
-
-def _nearness(holder: Holder) -> int:
-    kind = holder.place.partition(":")[0]
-    return -NEAREST_FIRST.index(kind) if kind in NEAREST_FIRST else -len(NEAREST_FIRST)

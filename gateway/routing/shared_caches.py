@@ -1,39 +1,48 @@
 """Servers that restore each other's slot files are one cache, and any of them can take a turn."""
 
-from gateway.backends.attempt import Placement
+from dataclasses import replace
+
+from gateway.backends.attempt import Candidate
+from gateway.backends.backend import Backend
 
 
-class Pools:
-    """Groups the offers for one request."""
+class SharedCaches:
+    def __init__(self, backends: list[Backend]) -> None:
+        self._reads = {backend: {*backend.driver.peers()} for backend in backends}
 
-    def __init__(self, offers: list[Placement]) -> None:
-        self._reads = {offer: {*offer.backend.driver.peers()} for offer in offers}
+    def are_one(self, first: Candidate, second: Candidate) -> bool:
+        reads = self._reads
+        return first.backend in reads[second.backend] and second.backend in reads[first.backend]
 
-    def around(self, offer: Placement) -> list[Placement]:
-        """The offers in the same pool, with this one."""
+    def with_idle_slots_lent(self, candidates: list[Candidate]) -> list[Candidate]:
+        """A server can have the conversation's idle slot from a peer, and so compute nothing."""
+        best = max(filter(_can_lend, candidates), key=lambda one: one.matched, default=None)
         return [
-            other
-            for other, reads in self._reads.items()
-            if offer.backend in reads and other.backend in self._reads[offer]
+            _borrowing(one, best)
+            if best and one.matched < best.matched and self.are_one(one, best)
+            else one
+            for one in candidates
         ]
 
-    def lend_idle_slots(self) -> None:
-        """Offer the conversation's idle slot to its whole pool, so that a move computes nothing."""
-        lendings = filter(self._can_lend, self._reads)
-        if lending := max(lendings, key=lambda offer: offer.matched, default=None):
-            for offer in self.around(lending):
-                if offer.matched < lending.matched:
-                    offer.lender, offer.matches = lending.backend, offer.matches | lending.matches
-                    offer.source, offer.predicted = lending.source, lending.predicted
 
-    def _can_lend(self, offer: Placement) -> bool:
-        """Someone else's slot stays put: all of it would be saved, however little of it matched."""
-        is_in_slot = offer.source is not None and offer.source.slot is not None
-        return (
-            is_in_slot
-            and offer.fingerprint.is_own(offer.matched)
-            and offer.ticket.may_move
-            and not offer.ticket.call.body.get("lora")
-            and not offer.ticket.call.has_media
-            and offer.backend.driver.hand_over_seconds(offer.predicted) is not None
-        )
+def _can_lend(candidate: Candidate) -> bool:
+    """Someone else's slot stays put: all of it would be saved, however little of it matched."""
+    ticket, source = candidate.ticket, candidate.source
+    return (
+        source is not None
+        and source.kind == "slot"
+        and candidate.fingerprint.is_own(candidate.matched)
+        and ticket.may_move
+        and not (ticket.call.adapters or ticket.call.has_media)
+        and candidate.backend.driver.hand_over_seconds(candidate.predicted) is not None
+    )
+
+
+def _borrowing(borrower: Candidate, lender: Candidate) -> Candidate:
+    return replace(
+        borrower,
+        lender=lender.backend,
+        matches=borrower.matches | lender.matches,
+        source=lender.source,
+        predicted=lender.predicted,
+    )

@@ -37,7 +37,7 @@ class RedisIndex(Index):
         if found is None:
             return RemoteMatches()
         return RemoteMatches(
-            {Holder(owner, place): count for owner, place, count in found}, version
+            {Holder.at(owner, place): count for owner, place, count in found}, version
         )
 
     def match(self, blocks: Chain, owners: Collection[str], remote: RemoteMatches) -> Matches:

@@ -7,20 +7,33 @@ compare real tokens, so it cannot change an answer.
 from bisect import bisect_left
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from engine.protocol.blocks import BlockHash, Chain
 from engine.protocol.events import CacheEvent
 
+Kind = Literal["slot", "running", "preamble", "ram", "disk", "file", "server"]
+"""Nearest first. `running` is a request that can be joined, and a `server` picks its own slots."""
+
 
 class Holder(NamedTuple):
-    owner: str  # a backend, or a disk tier that several share
-    place: str
+    owner: str  # a backend, a disk tier that several share, or one server's slot files
+    kind: Kind
+    number: str = ""
+
+    @classmethod
+    def at(cls, owner: str, place: str) -> "Holder":
+        """From its spelling in cache events and in Redis."""
+        kind, _, number = place.partition(":")
+        return cls(owner, cast(Kind, kind), number)
+
+    @property
+    def place(self) -> str:
+        return f"{self.kind}:{self.number}" if self.number else self.kind
 
     @property
     def slot(self) -> int | None:
-        kind, _, number = self.place.partition(":")
-        return int(number) if kind == "slot" else None
+        return int(self.number) if self.kind == "slot" else None
 
 
 Matches = dict[Holder, int]
@@ -48,7 +61,7 @@ class Index:
         if not places[event.place]:
             del places[event.place]
 
-    def hold(self, holder: Holder, blocks: Chain) -> None:
+    def set_blocks(self, holder: Holder, blocks: Chain) -> None:
         self.change(holder.owner, CacheEvent(holder.place, "hold", blocks))
 
     def forget(self, owner: str) -> None:
@@ -61,7 +74,7 @@ class Index:
     def match(self, blocks: Chain, owners: Collection[str], remote: RemoteMatches) -> Matches:
         """Takes time by the number of holders, and not by the number of blocks that they have."""
         return {
-            Holder(owner, place): leading(blocks, held)
+            Holder.at(owner, place): leading(blocks, held)
             for owner in (owners if blocks else ())
             for place, held in self.owners.get(owner, {}).items()
             if blocks[0] in held

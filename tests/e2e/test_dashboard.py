@@ -199,9 +199,10 @@ def test_a_keyless_page_follows_an_upstream_from_empty_to_busy_to_gone(page, mod
         expect(page.get_by_role("status")).to_have_text("Reconnecting")
 
 
-def test_an_upstreams_slots_are_drawn_without_keeping_it_awake(models, config):
+def test_an_upstreams_slots_are_drawn_without_keeping_it_awake(models, config, tmp_path):
+    flags = ("-np", 2, "--slot-save-path", tmp_path, "--sleep-idle-seconds", 1)
     with (
-        servers.llama_server(models["full"], "-np", 2, "--sleep-idle-seconds", 1) as server,
+        servers.llama_server(models["full"], *flags) as server,
         servers.gateway("--upstream", server.url, "--config", config) as gateway,
     ):
         answer = chat(gateway, [user(text("sleep", 900))], BOT_KEY)

@@ -1,6 +1,7 @@
 """Real llama-servers behind the gateway. Tokens are counted by the servers' own metrics."""
 
 import json
+import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -61,14 +62,24 @@ def test_slot_files_bring_two_servers_near_the_ideal(pair, workload):
     ],
 )
 def test_a_server_computes_no_more_than_it_would_alone(models, kind, flags, tmp_path):
-    """A sample. `python -m bench.never_worse` tries every mix, on both builds."""
+    """One request at a time, so both runs are exact. `bench.never_worse` tries concurrent ones."""
     flags = ("-c", 16384, *flags.format(tmp_path).split())
+
+    def cost(upstream, front):
+        before, chance = computed(upstream), random.Random(0)
+        histories = [[system(text(0, 400))] for _ in range(6)]
+        for turn in range(24):
+            history = chance.choice(histories)
+            history.append(user(text(turn, 40)))
+            body = {"messages": history, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+            reply = post(front, "/v1/chat/completions", body).json()
+            history.append(reply["choices"][0]["message"])
+        return computed(upstream) - before
+
     with llama_server(models[kind], *flags) as alone:
-        replay("team", alone, scale=0.1)
-        direct = computed(alone)
+        direct = cost(alone, alone)
     with llama_server(models[kind], *flags) as upstream, gateway(*through(upstream)) as server:
-        replay("team", server, scale=0.1)
-        assert computed(upstream) <= 1.25 * direct
+        assert cost(upstream, server) <= direct
 
 
 @pytest.mark.parametrize("flags", [(), ("-np", 4)])

@@ -1,9 +1,9 @@
 import random
+import sys
+from collections import defaultdict
 
-from hypothesis import given
-from hypothesis import strategies as st
-
-from engine.scheduler import chunks as scheduler
+from engine.cache.pool import Slot
+from engine.scheduler.job import Job, JobStats
 from tests.support.rig import letters
 
 CHANCE = random.Random(0)
@@ -18,16 +18,17 @@ def test_a_short_prompt_passes_a_long_one_and_replies_go_on_meanwhile(start):
     rig = start(draft=False)
     reader = rig.submit(letters(CHANCE, 10), n_predict=1000, stream=True)
     long = rig.submit(letters(CHANCE, 2000))
-    rig.lane.step()
-    rig.lane.step()
+    rig.core.step()
+    rig.core.step()
     short = rig.submit(letters(CHANCE, 20), n_predict=1)
     while not short.finished:
-        rig.lane.step()
+        rig.core.step()
     assert not long.pieces
 
     while not long.pieces:
         before = len(reader.pieces)
-        rig.lane.step()
+        rig.core.step()  # on a CPU, replies and prompts take turns
+        rig.core.step()
         assert len(reader.pieces) == before + 1
 
 
@@ -35,10 +36,10 @@ def test_endless_short_prompts_do_not_starve_a_long_one(start):
     rig = start()
     long, passed = rig.submit(letters(CHANCE, 1500)), 0
     while not long.finished:
-        while len(rig.lane.jobs.waiting) < 4:
+        while len(rig.core.scheduler.waiting) < 4:
             rig.submit(letters(CHANCE, 200), n_predict=1)
             passed += 1
-        rig.lane.step()
+        rig.core.step()
     assert 5 < passed < 100
 
 
@@ -48,11 +49,11 @@ def test_a_full_pool_evicts_idle_slots_and_then_makes_requests_wait(start):
     first, second = (rig.submit(letters(CHANCE, 300), n_predict=20) for _ in range(2))
     while not first.finished:
         assert second.job.started is None
-        rig.lane.step()
+        rig.core.step()
     rig.drain()
 
     assert second.finished
-    assert rig.lane.jobs.pauses == 0
+    assert rig.worker.totals.pauses == 0
 
 
 def test_replies_that_outgrow_the_pool_are_paused_and_resumed(start, kind):
@@ -61,7 +62,7 @@ def test_replies_that_outgrow_the_pool_are_paused_and_resumed(start, kind):
     requests = [rig.submit(letters(CHANCE, 60), seed=seed, **fields) for seed in range(3)]
     rig.drain()
 
-    assert rig.lane.jobs.pauses > 0
+    assert rig.worker.totals.pauses > 0
     assert [len(request.pieces) for request in requests] == [300] * 3
     assert max(map(rig.worst_error, requests)) < 0.005
 
@@ -97,11 +98,23 @@ def test_drafting_backs_off_where_guesses_fail(start):
     assert request.usage.drafted < 200
 
 
-@given(st.lists(st.integers(1, 5000), min_size=1, max_size=8), st.sampled_from([64, 128, 512]))
-def test_shares_fit_the_batch_and_leave_whole_tiles_behind(demands, budget):
-    shares = scheduler.share_out(demands, budget, 512)
+def test_only_the_scheduler_changes_a_job_and_only_the_pool_a_slot(start, kind, monkeypatch):
+    writers = defaultdict(set)
 
-    assert shares[0] > 0 and sum(shares) <= min(512, budget + scheduler.TILE)
-    for demand, share in zip(demands, shares, strict=True):
-        assert 0 <= share <= demand
-        assert not share or (demand - share) % scheduler.TILE == 0
+    def note_writer(record, name, value):
+        if (frame := sys._getframe(1)).f_code.co_name not in ("__init__", "__post_init__"):
+            writers[type(record)].add(frame.f_globals["__name__"])
+        object.__setattr__(record, name, value)
+
+    for record in (Job, JobStats, Slot):
+        monkeypatch.setattr(record, "__setattr__", note_writer)
+    rig = start(kind, ctx=256, kv_tokens=400, cache_ram=2**24)
+    prompts = [letters(CHANCE, 100) for _ in range(3)]
+    for prompt in prompts * 2:
+        rig.submit(prompt, n_predict=200, truncation="auto", pins_slot=True)
+    rig.cancel(rig.submit(prompts[0]))
+    rig.drain()
+
+    assert rig.worker.totals.pauses > 0
+    assert writers[Job] == writers[JobStats] == {"engine.scheduler.scheduler"}
+    assert writers[Slot] == {"engine.cache.pool"}

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engine.llama.context import Run
 from engine.protocol.errors import RequestError
 from engine.protocol.settings import WorkerSettings
-from engine.sampling.reply import Piece
+from engine.protocol.tokens import Run
 from engine.sampling.sampler import log_softmax
-from engine.scheduler.job import Finished
-from engine.server.submission import Submitter
-from engine.worker import worker as workers
+from engine.scheduler.reports import Finished, Piece
+from engine.worker.loading import load
+from engine.worker.submission import Submitter
+from engine.worker.worker import Worker
 from tests.support.tiny_models import LETTERS, TOKENS
 
 MIB = 2**20
@@ -29,6 +29,7 @@ class Request:
     pieces: list = field(default_factory=list)
     finished: Finished | None = None
     error: RequestError | None = None
+    is_cancelled: bool = False
 
     @property
     def usage(self):
@@ -60,19 +61,24 @@ class Rig:
         )
         self.events = []
         self.is_open = True
-        self.loaded = workers.load(settings)
-        self.worker = workers.Worker(self.loaded, self.events.append)
+        self.loaded = load(settings)
+        self.worker = Worker(self.loaded, self.events.append)
         self.submitter = Submitter(self.worker)
-        self.lane = self.worker.loop.lane
-        self.pool = self.lane.cache.pool
+        self.core = self.worker.loop.core
+        self.pool = self.worker.pool
+        self.stores = {store.name: store for store in self.worker.tiers.stores}
 
-    def submit(self, prompt, scope="", **fields):
+    def submit(self, prompt, scope="", *, pins_slot=False, **fields):
         body = {"prompt": prompt, "n_predict": 4, "temperature": 0, "ignore_eos": True} | fields
-        (job,) = self.submitter.for_completion(body, scope).jobs
-        request = Request(job)
-        job.report = request.receive
-        self.lane.jobs.add(job)
+        submission = self.submitter.for_completion(body, scope)
+        (task,) = (submission.pinning_its_slot() if pins_slot else submission).tasks
+        request = Request(task.job)
+        self.core.add(task._replace(report=request.receive))
         return request
+
+    def cancel(self, request):
+        request.is_cancelled = True
+        self.core.cancel(request.job)
 
     def run(self, prompt, scope="", **fields):
         request = self.submit(prompt, scope, **fields)
@@ -82,14 +88,15 @@ class Rig:
 
     def drain(self):
         for _ in range(20_000):
-            if not self.lane.is_busy:
+            if not self.core.scheduler.is_busy:
                 return
-            self.lane.step()
+            self.core.step()
         raise AssertionError("the engine makes no progress")
 
     def evict_all(self):
         for slot in self.pool.slots:
-            self.lane.cache.evict(slot)
+            self.core.scheduler.cache.evict(slot)
+        self.drain()
 
     def close(self):
         """As at shutdown, which saves the cache."""
@@ -97,7 +104,7 @@ class Rig:
             self.is_open = False
             self.worker.loop.stop()
             self.worker.loop.run()
-            self.lane.context.close()
+            self.core.context.close()
 
     def worst_error(self, request):
         """The largest gap between the request's log-probabilities and those of a fresh context."""

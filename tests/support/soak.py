@@ -9,8 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 import numpy as np
 
-from engine.llama.context import Context, Run
+from engine.llama.context import Context
 from engine.llama.model import Model
+from engine.protocol.settings import ModelSettings
+from engine.protocol.tokens import Run
 from engine.sampling.sampler import log_softmax
 from tests.support.servers import text, user
 from tests.support.tiny_models import TOKENS
@@ -61,8 +63,8 @@ DIALECTS = [
 
 class ColdRun:
     def __init__(self, path):
-        self._model = Model(path)
-        self._context = Context(self._model, cells=2048, sequences=1, batch=2048, threads=1)
+        self._model = Model(path, settings := ModelSettings(threads=1))
+        self._context = Context(self._model, settings, cells=2048, sequences=1, batch=2048)
 
     def check(self, messages, reply, logprobs, backend):
         turns = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in messages)

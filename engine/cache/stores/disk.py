@@ -1,4 +1,4 @@
-"""The disk tier: a folder that every worker on the machine shares. Any fault in it is a miss.
+"""Blocks in a folder that every worker on the machine shares. Any fault in it is a miss.
 
 A file is a checksum followed by llama.cpp's state bytes. Files change only inside a write
 transaction on the catalog, which is therefore also the lock between processes.
@@ -6,19 +6,21 @@ transaction on the catalog, which is therefore also the lock between processes.
 
 import logging
 import os
+import socket
 import sqlite3
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TypeVar
 
-from xxhash import xxh3_128
+from xxhash import xxh3_64_hexdigest, xxh3_128
 
 from engine.cache.stores.catalog import Catalog, Entry
+from engine.cache.stores.store import BlockStore, T
 from engine.protocol.blocks import HASH_BYTES, BlockHash
 from engine.protocol.events import CacheEvent, Publish
+from engine.protocol.settings import DISK_FOLDER
 
-FOLDER = "kv-v1"  # the format's version
 SUFFIX = ".kv"
 # The budget covers all that the folder takes: rounding to file-system blocks, and the catalog.
 ENTRY_OVERHEAD_BYTES = 6 * 1024
@@ -33,22 +35,26 @@ PASSING_FAULTS = {
 }
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
-class DiskTier:
+class DiskStore(BlockStore):
+    """Changes are made by a thread of its own, in order."""
+
+    name = "disk"
+
     def __init__(self, cache_dir: Path, budget: int, publish: Publish = lambda _: None) -> None:
-        self.folder = cache_dir / FOLDER
+        self.folder = cache_dir / DISK_FOLDER
+        location = f"{socket.gethostname()}:{self.folder.resolve()}"
+        self.shared_as = xxh3_64_hexdigest(location.encode())
         self.budget = budget
-        self.used_bytes = 0
-        self.evictions = 0
         self._entry_budget = max(0, budget - CATALOG_OVERHEAD_BYTES)
         self._catalog_path = self.folder / "catalog.sqlite"
         self._publish = publish
         self._is_failing = False
+        self._writer = ThreadPoolExecutor(1, "disk")
+        self._unwritten: dict[BlockHash, Future[bool]] = {}
 
     def query(self, question: Callable[[Catalog], T]) -> T | None:
-        """Read from the catalog. None if it is missing, damaged or locked."""
         return self._transact("read", lambda catalog: question(catalog) if catalog.exists else None)
 
     def read(self, entry: Entry) -> memoryview | None:
@@ -59,7 +65,7 @@ class DiskTier:
         blob = data[HASH_BYTES:]
         return blob if data[:HASH_BYTES] == _checksum(entry, blob) else None
 
-    def write(self, entry: Entry, blob: bytes, conversation_tokens: int) -> None:
+    def write(self, entry: Entry, blob: bytes, conversation_tokens: int) -> list[BlockHash]:
         def store(catalog: Catalog) -> None:
             if catalog.covers(entry):
                 return
@@ -69,20 +75,30 @@ class DiskTier:
                 self.evictions += len(victims)
                 self._delete(victims)
                 self._write_file(entry, blob)
-                self._publish(CacheEvent("disk", "add", [entry.key]))
+                self._publish(CacheEvent(self.name, "add", [entry.key]))
                 self._is_failing = False
 
-        self._change(store)
+        if entry.key not in self._unwritten:
+            self._unwritten[entry.key] = write = self._writer.submit(self._change, store)
+            write.add_done_callback(lambda _: self._unwritten.pop(entry.key))
+        return []
+
+    def finish_writing(self, keys: list[BlockHash]) -> None:
+        for write in filter(None, map(self._unwritten.get, keys)):
+            write.result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
 
     def touch(self, keys: list[BlockHash], conversation_tokens: int) -> None:
-        self._change(lambda catalog: catalog.touch(keys, conversation_tokens))
+        self._writer.submit(self._change, lambda catalog: catalog.touch(keys, conversation_tokens))
 
     def discard(self, entry: Entry) -> None:
         def remove(catalog: Catalog) -> None:
             catalog.remove([entry.key])
             self._delete([entry.key])
 
-        self._change(remove)
+        self._writer.submit(self._change, remove)
 
     def tidy(self) -> bool:
         """Drop what a crash left behind and what exceeds the budget. Returns whether it could."""
@@ -125,7 +141,7 @@ class DiskTier:
             if not isinstance(error, OSError) and code not in PASSING_FAULTS:
                 with suppress(OSError):
                     self._catalog_path.unlink()
-                self._publish(CacheEvent("disk", "hold", []))
+                self._publish(CacheEvent(self.name, "hold", []))
             if mode == "write" and not self._is_failing:
                 self._is_failing = True
                 log.warning("cannot write to the disk cache in %s: %s", self.folder, error)
@@ -153,7 +169,7 @@ class DiskTier:
         for key in keys:
             self._path(key).unlink(missing_ok=True)
         if keys:
-            self._publish(CacheEvent("disk", "drop", keys))
+            self._publish(CacheEvent(self.name, "drop", keys))
 
     def _path(self, key: BlockHash) -> Path:
         return self.folder / (key.hex() + SUFFIX)

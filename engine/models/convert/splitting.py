@@ -48,7 +48,7 @@ def find(vocab: Vocabulary, config: LlamaConfig, scratch: Path) -> Splitting:
             out.write_header_to_file()
             out.write_kv_data_to_file()
             out.write_tensors_to_file()
-        with closing(Model(scratch, vocab_only=True)) as model:
+        with closing(Model(scratch, settings=None)) as model:
             tokens = [model.vocabulary.tokenize(p, parse_special=True).tolist() for p in probes]
         if tokens == expected:
             return splitting

@@ -8,10 +8,9 @@ from typing import Any
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.errors import Json
 from engine.protocol.web import DONE
-from engine.sampling.reply import Piece
-from engine.sampling.sampler import Logprobs
-from engine.scheduler.job import Finished, Job, JobStats, Progress
-from engine.server.submission import Submission
+from engine.scheduler.job import Job, JobStats
+from engine.scheduler.reports import Finished, Logprobs, Piece, Progress
+from engine.worker.submission import Submission
 
 
 class Shape(ABC):
@@ -21,7 +20,8 @@ class Shape(ABC):
 
     def __init__(self, submission: Submission, model: str, vocabulary: Vocabulary) -> None:
         self.options = submission.options
-        self.jobs = submission.jobs
+        self.tasks = submission.tasks
+        self.jobs = [task.job for task in self.tasks]
         self.endings: dict[Job, Finished] = {}
         self._model = model
         self._vocabulary = vocabulary

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from engine.protocol.errors import Json
-from engine.sampling.reply import Piece
-from engine.scheduler.job import Finished, Job, Progress
+from engine.scheduler.job import Job
+from engine.scheduler.reports import Finished, Piece, Progress
 from engine.server.shapes.base import Shape, timings
 
 

@@ -8,10 +8,10 @@ from functools import reduce
 
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.errors import Json
-from engine.sampling.reply import Piece
-from engine.scheduler.job import Finished, Job, JobStats, Progress
+from engine.scheduler.job import Job, JobStats
+from engine.scheduler.reports import Finished, Piece, Progress
 from engine.server.shapes.base import Shape, timings
-from engine.server.submission import Submission
+from engine.worker.submission import Submission
 
 
 class _OpenAi(Shape):
@@ -81,7 +81,7 @@ class ChatShape(_OpenAi):
     def __init__(self, submission: Submission, model: str, vocabulary: Vocabulary) -> None:
         super().__init__(submission, model, vocabulary)
         assert submission.turn
-        self._turn = submission.turn
+        self.turn = submission.turn
         self._parsers = {job: submission.turn.parser() for job in self.jobs}
         self._introduced: set[Job] = set()
 
@@ -104,7 +104,7 @@ class ChatShape(_OpenAi):
             yield {"delta": {}} | self._ending(job, parser.called_tools)
 
     def message(self, job: Job) -> Json:
-        parser = self._turn.parser()
+        parser = self.turn.parser()
         deltas = [*parser.feed(self._text(job)), *parser.finish()]
         message: Json = {
             "role": "assistant",

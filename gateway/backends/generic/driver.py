@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from engine.protocol.errors import Json, RequestError
 from gateway.auth.keys import User
 from gateway.backends.affinity import Affinity
-from gateway.backends.attempt import Placement
+from gateway.backends.attempt import Attempt
 from gateway.backends.backend import Backend
 from gateway.backends.driver import Driver, PlaceAgainError, Surroundings
 from gateway.backends.generic import thinking
@@ -58,14 +58,14 @@ class GenericDriver(Driver):
         return self._affinity.usable(matches)
 
     @asynccontextmanager
-    async def hold(self, placement: Placement) -> AsyncIterator[None]:
-        user, call = placement.ticket.user, placement.ticket.call
+    async def hold(self, attempt: Attempt) -> AsyncIterator[None]:
+        user, call = attempt.ticket.user, attempt.ticket.call
         if call.reuses_cache and user.scope and self._tenant != user.scope:
             self._applicants = await self.ledger.enrol(self._record, user.scope)
             if self.refusal(user, call):
                 raise PlaceAgainError
-        placement.fields |= thinking.request_fields(call, self.backend.profile.vendor)
-        with self._affinity.running(placement):
+        attempt.reservation.fields |= thinking.request_fields(call, self.backend.profile.vendor)
+        with self._affinity.running(attempt):
             yield
 
     def translate_reply(self, result: Json) -> None:

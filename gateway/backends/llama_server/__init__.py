@@ -10,5 +10,5 @@
 | `guard`, `proofs`, `abandoned` | Keep a request from reaching another tenant's tokens |
 | `slot_files`, `rotation` | Saves and restores slots, within a budget |
 | `advice` | Says what a server's flags cost |
-| `router` | Loads the models of a server in router mode |
+| `swapping` | Loads the models of a server in router mode |
 """

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from engine.protocol.errors import RequestError
-from gateway.backends.attempt import Placement
+from gateway.backends.attempt import Attempt
 from gateway.backends.client import BackendError
 from gateway.backends.llama_server.server import Server
 
@@ -17,7 +17,7 @@ LOOK_AGAIN_SECONDS = 0.05
 @contextmanager
 def if_abandoned(
     server: Server,
-    placement: Placement,
+    attempt: Attempt,
     slots: Collection[int],
     wait_for: Callable[[asyncio.Future[None]], None],
 ) -> Iterator[None]:
@@ -28,7 +28,7 @@ def if_abandoned(
     except (RequestError, BackendError):  # the server has answered, or has gone
         raise
     except BaseException:
-        if server.tenants.may_mix and placement.is_prefilling:
+        if server.tenants.may_mix and attempt.outcome.is_prefilling:
             wait_for(asyncio.create_task(_arrival(server, slots, deadline)))
         raise
 

@@ -59,7 +59,6 @@ def shortfall(server: Server) -> str:
 
 
 def tuning(server: Server) -> str:
-    """The smaller gains, which only `doctor` mentions."""
     if not server.uses_files:
         tip = "-sps 0 keeps people who share a system prompt from overwriting each other."
         return f"Failing that, {tip}" if shortfall(server) and not server.is_steerable else ""

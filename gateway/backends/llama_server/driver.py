@@ -5,14 +5,13 @@ request names a slot. Otherwise the server chooses, since naming one would skip 
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 
 from engine.protocol.errors import RequestError
 from gateway.auth.keys import User
 from gateway.backends.affinity import Affinity
-from gateway.backends.attempt import Placement
+from gateway.backends.attempt import Attempt, Candidate
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
 from gateway.backends.driver import Driver, PlaceAgainError, Surroundings, takes_late_system
@@ -25,12 +24,11 @@ from gateway.backends.llama_server.preambles import WORTH_PRIMING_BLOCKS
 from gateway.backends.llama_server.server import Server
 from gateway.backends.llama_server.slot_files import PREAMBLE, Outgrown, SlotFiles
 from gateway.backends.llama_server.slots import SlotLease, Slots
-from gateway.backends.llama_server.spacing import Spacing
+from gateway.backends.tokenizers import SegmentTokenizer
 from gateway.request.calls import AUDIO, Call
 from gateway.state.fingerprint import Fingerprint
 from gateway.state.index import Holder, Matches
 
-EXTRA_SAVE_CHANCE = 0.5  # the slot that is avoided often needs saving just as much
 ANY_NUMBER = 2**30
 
 
@@ -42,7 +40,7 @@ class LlamaServerDriver(Driver):
         self._files = SlotFiles(server, surroundings.backends, outgrown)
         self.examination = Examination(server, self.slots)
         self._affinity = Affinity(backend.owner, self.index)
-        self._spacing = Spacing()
+        self.tokenizer = SegmentTokenizer(backend.post)
         self._unnamed = f"{server.name}|unnamed"
         """Leased by each request that names no slot."""
 
@@ -74,9 +72,7 @@ class LlamaServerDriver(Driver):
         if server.tenants.must_turn_away(user) or (is_cut_off and server.is_guarded):
             message = "Scopes cannot be kept apart on this server while a gateway has lost Redis."
             return RequestError(message, status=503, retry_after=5)
-        if (
-            call.path in AUDIO and server.is_guarded
-        ):  # it would go to any slot that the server likes
+        if call.path in AUDIO and server.is_guarded:  # it would go to any slot
             return RequestError("Audio needs a server that is reserved for one team.", status=403)
         if (
             call.generates
@@ -97,6 +93,14 @@ class LlamaServerDriver(Driver):
 
     def advice(self) -> str:
         return advice.shortfall(self.server)
+
+    def tuning(self) -> str:
+        return advice.tuning(self.server)
+
+    async def try_exchange(self, reader: Driver) -> str:
+        if isinstance(reader, LlamaServerDriver) and reader.server.uses_files:
+            return await advice.exchange(self.slots, reader.slots) if self.server.uses_files else ""
+        return ""
 
     def owners(self) -> list[str]:
         return [self.backend.owner, *(self._files.sources() if self.server.uses_files else ())]
@@ -133,108 +137,102 @@ class LlamaServerDriver(Driver):
                 h: n for h, n in found.items() if n > best_file or fingerprint.is_own(n)
             }
         whole = (files | found).items()
-        return {h: n for h, n in whole if fingerprint.is_own(n) or h.place.startswith(PREAMBLE)}
+        return {h: n for h, n in whole if fingerprint.is_own(n) or h.kind == PREAMBLE}
 
     def hand_over_seconds(self, tokens: int) -> float | None:
         can_save = self.server.uses_files and self._files.has_room_for(tokens)
         return tokens * self._files.seconds_per_token if can_save else None
 
     def is_about_to_offer(
-        self, offer: Placement, flights: dict[Placement, int], leased: Collection[str], blocks: int
+        self, candidate: Candidate, shared: dict[Attempt, int], leased: Collection[str], blocks: int
     ) -> bool:
         """A slot with a longer match is being saved, or the prompt's preamble is being primed."""
         if not self.server.uses_files:
             return False
-        preparing = {slot: one for slot, one in self.slots.reserved.items() if one.is_preparing}
-        if any(flights.get(one, 0) >= blocks + WORTH_PRIMING_BLOCKS for one in preparing.values()):
-            return True
-        return any(
-            offer.matches.get(self.slots.holder(slot), 0) > blocks for slot in preparing
-        ) or self.slots.is_saved_elsewhere(offer, leased, blocks)
+        return self.slots.is_saved_elsewhere(candidate, leased, blocks) or any(
+            shared.get(attempt, 0) >= blocks + WORTH_PRIMING_BLOCKS
+            or candidate.matches.get(self.slots.holder(slot), 0) > blocks
+            for slot, attempt in self.slots.reserved.items()
+            if attempt.reservation.is_preparing
+        )
 
-    def reserve(self, placement: Placement, leased: Collection[str]) -> None:
-        if not (placement.ticket.call.generates and self._names_slots):
+    def reserve(self, attempt: Attempt, leased: Collection[str]) -> None:
+        if not (attempt.ticket.call.generates and self._names_slots):
             return
+        candidate, reservation = attempt.candidate, attempt.reservation
         holding = self.index.owners.get(self.backend.owner, {})
 
-        def preference(slot: int) -> tuple[bool, bool, bool, float]:
+        def preference(slot: int) -> tuple[bool, bool, float]:
             holder = self.slots.holder(slot)
-            is_empty = holder.place not in holding and holder not in placement.matches
-            is_slow, last_used = self._is_slow(slot, placement), self.slots.last_used.get(slot, 0.0)
-            return holder != placement.source, is_slow, not is_empty, last_used
+            is_empty = holder.place not in holding and holder not in candidate.matches
+            return holder != candidate.source, not is_empty, self.slots.last_used.get(slot, 0.0)
 
-        placement.slot = min(self.slots.free(leased), key=preference, default=None)
-        if placement.slot is None:  # the last moment of a spell without Redis has just passed
+        reservation.slot = slot = min(self.slots.free(leased), key=preference, default=None)
+        if slot is None:  # the last moment of a spell without Redis has just passed
             return
-        placement.is_preparing = True
-        self.slots.reserved[placement.slot] = placement
-        self.on_progress()
-        lender = placement.lender and placement.lender.driver
-        if isinstance(lender, LlamaServerDriver) and placement.source:
+        reservation.is_preparing = True
+        self.slots.reserved[slot] = attempt
+        lender = candidate.lender and candidate.lender.driver
+        if isinstance(lender, LlamaServerDriver) and candidate.source:
             # A task, so that both slots are leased in one round trip, and both are saved at once.
-            placement.handed_over = lender.begin_hand_over(placement, placement.source)
+            reservation.handed_over = lender.begin_hand_over(attempt, candidate.source)
 
-    def begin_hand_over(self, placement: Placement, source: Holder) -> asyncio.Task[Holder | None]:
+    def begin_hand_over(self, attempt: Attempt, source: Holder) -> asyncio.Task[Holder | None]:
         assert source.slot is not None
-        self.slots.reserved[source.slot] = placement
-        self.on_progress()
-        return asyncio.create_task(self._hand_over(placement, source.slot))
+        self.slots.reserved[source.slot] = attempt
+        return asyncio.create_task(self._hand_over(attempt, source.slot))
 
     @asynccontextmanager
-    async def hold(self, placement: Placement) -> AsyncIterator[None]:
+    async def hold(self, attempt: Attempt) -> AsyncIterator[None]:
         try:
-            async with self._surround(placement):
+            async with self._surround(attempt):
                 yield
         except RequestError:
             if self.backend.profile.is_routed:  # which refuses a model that it has just unloaded
                 await self.server.watch.confirm_boot()
             raise
 
-    def on_progress(self) -> None:
-        self._spacing.watch(self.slots.reserved, time.monotonic())
-
-    def unreserve(self, placement: Placement) -> None:
-        if placement.slot is not None:
-            del self.slots.reserved[placement.slot]
-            self.slots.last_used[placement.slot] = placement.started
-            self.on_progress()
+    def unreserve(self, attempt: Attempt) -> None:
+        if attempt.reservation.slot is not None:
+            del self.slots.reserved[attempt.reservation.slot]
+            self.slots.last_used[attempt.reservation.slot] = attempt.started
 
     @property
     def _names_slots(self) -> bool:
         return self.server.uses_files or self.server.is_guarded
 
-    def _surround(self, placement: Placement) -> AbstractAsyncContextManager[None]:
-        call = placement.ticket.call
+    def _surround(self, attempt: Attempt) -> AbstractAsyncContextManager[None]:
+        call = attempt.ticket.call
         if not self.server.touches_slots(call):
-            return super().hold(placement)
-        if placement.slot is not None:
-            return self._in_named_slot(placement, placement.slot)
+            return super().hold(attempt)
+        if attempt.reservation.slot is not None:
+            return self._in_named_slot(attempt, attempt.reservation.slot)
         if self.server.is_guarded and not call.reuses_cache:
-            return self._in_all_slots(placement)
-        return self._in_any_slot(placement)
+            return self._in_all_slots(attempt)
+        return self._in_any_slot(attempt)
 
     @asynccontextmanager
-    async def _in_all_slots(self, placement: Placement) -> AsyncIterator[None]:
+    async def _in_all_slots(self, attempt: Attempt) -> AsyncIterator[None]:
         """An embedding cannot name a slot, so none may hold another tenant's tokens."""
         await self.server.watch.confirm_boot()
-        await self.server.tenants.enrol(placement.ticket)
+        await self.server.tenants.enrol(attempt.ticket)
         async with self.slots.lease_all() as leases:
             if not self.ledger.presence.is_current:
                 raise PlaceAgainError
             for lease in leases:
-                await lease.finish(Guard(self.server, lease, placement).take_over())
+                await lease.finish(Guard(self.server, lease, attempt).take_over())
 
             def keep_all(arrival: asyncio.Future[None]) -> None:
                 for lease in leases:
                     lease.outlast(arrival)
 
-            with if_abandoned(self.server, placement, self.slots.numbers, keep_all):
+            with if_abandoned(self.server, attempt, self.slots.numbers, keep_all):
                 yield
 
     @asynccontextmanager
-    async def _in_any_slot(self, placement: Placement) -> AsyncIterator[None]:
+    async def _in_any_slot(self, attempt: Attempt) -> AsyncIterator[None]:
         server = self.server
-        enrolling = asyncio.create_task(server.tenants.enrol(placement.ticket))
+        enrolling = asyncio.create_task(server.tenants.enrol(attempt.ticket))
         await self.ledger.lease(self._unnamed, ANY_NUMBER)
         arrivals: list[asyncio.Future[None]] = []
         try:
@@ -245,8 +243,8 @@ class LlamaServerDriver(Driver):
             if server.is_guarded:
                 raise PlaceAgainError
             with (
-                self._affinity.running(placement),
-                if_abandoned(server, placement, self.slots.numbers, arrivals.append),
+                self._affinity.running(attempt),
+                if_abandoned(server, attempt, self.slots.numbers, arrivals.append),
             ):
                 yield
         finally:
@@ -256,19 +254,19 @@ class LlamaServerDriver(Driver):
                 self.ledger.release(self._unnamed)
 
     @asynccontextmanager
-    async def _in_named_slot(self, placement: Placement, slot: int) -> AsyncIterator[None]:
+    async def _in_named_slot(self, attempt: Attempt, slot: int) -> AsyncIterator[None]:
         # Shifting KV to new positions changes it, and a file would pass that on.
-        placement.fields |= {"id_slot": slot, "n_cache_reuse": 0}
-        placement.usage.slot = slot
-        async with self._lease(placement, slot) as lease:
-            leased = LeasedSlot(self.server, self._files, lease, placement)
+        attempt.reservation.fields |= {"id_slot": slot, "n_cache_reuse": 0}
+        async with self._lease(attempt, slot) as lease:
+            leased = LeasedSlot(self.server, self._files, lease, attempt)
             expected = await lease.finish(leased.prepare())
             with (
                 leased.running(expected),
                 self.ledger.marking(self.slots.running_mark(slot)),
-                if_abandoned(self.server, placement, [slot], lease.outlast),
+                if_abandoned(self.server, attempt, [slot], lease.outlast),
             ):
-                placement.prepared()
+                attempt.reservation.is_preparing = False
+                self.surroundings.changed.set()
                 yield
             if self.backend.profile.is_routed:
                 with suppress(BackendError, PlaceAgainError):
@@ -277,8 +275,8 @@ class LlamaServerDriver(Driver):
         await self.ledger.settle()
 
     @asynccontextmanager
-    async def _lease(self, placement: Placement, slot: int) -> AsyncIterator[SlotLease]:
-        server, ticket = self.server, placement.ticket
+    async def _lease(self, attempt: Attempt, slot: int) -> AsyncIterator[SlotLease]:
+        server, ticket = self.server, attempt.ticket
         asking = asyncio.gather(
             server.recorded_process(),
             self.ledger.elsewhere([self._unnamed]),
@@ -296,24 +294,24 @@ class LlamaServerDriver(Driver):
                 raise PlaceAgainError
             await server.watch.confirm_boot()
             await server.watch.confirm_adapters()
+            reserved = self.slots.reserved.values()
             # A reply that is still running shows that the model has not been loaded anew.
-            if server.may_use_files and all(p.is_preparing for p in self.slots.reserved.values()):
+            if server.may_use_files and all(one.reservation.is_preparing for one in reserved):
                 await server.watch.confirm_slots()
             yield lease
 
-    async def _hand_over(self, placement: Placement, slot: int) -> Holder | None:
+    async def _hand_over(self, attempt: Attempt, slot: int) -> Holder | None:
         """Empty a reserved slot into a file. This runs to its end even if the request goes away."""
         file = None
         try:
             with suppress(BackendError, RequestError):
-                async with self._lease(placement, slot) as lease:
-                    file = await LeasedSlot(self.server, self._files, lease, placement).vacate()
-            placement.ticket.may_move &= file is not None
+                async with self._lease(attempt, slot) as lease:
+                    file = await LeasedSlot(self.server, self._files, lease, attempt).vacate()
+            attempt.reservation.has_move_failed = file is None
         except PlaceAgainError:
             pass  # another replica came first, which says nothing against the next move
         finally:
             del self.slots.reserved[slot]
-            self.on_progress()
         return file
 
     def _waits_for_unnamed(self, leased: Collection[str]) -> bool:
@@ -326,10 +324,3 @@ class LlamaServerDriver(Driver):
         return (
             isinstance(driver, LlamaServerDriver) and driver.server.process.kv_identity == identity
         )
-
-    def _is_slow(self, slot: int, placement: Placement) -> bool:
-        """Two replies must stand to gain more than the save that avoiding the slot may cost."""
-        slowdown = self._spacing.slowdown(slot, self.slots.reserved, placement.started)
-        saving = placement.fingerprint.tokens * self._files.seconds_per_token
-        is_costly = 2 * slowdown * self.backend.load.reply_seconds > EXTRA_SAVE_CHANCE * saving
-        return is_costly and self.server.uses_files

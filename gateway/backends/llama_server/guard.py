@@ -9,7 +9,7 @@ from typing import Any
 
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.tokens import NO_TOKENS, Tokens, as_tokens
-from gateway.backends.attempt import Placement
+from gateway.backends.attempt import Attempt
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.llama_server.contents import Contents
 from gateway.backends.llama_server.proofs import Proof, is_reused_alone
@@ -23,12 +23,12 @@ ANY_TOKEN = as_tokens([0])
 
 
 class Guard:
-    def __init__(self, server: Server, lease: SlotLease, placement: Placement) -> None:
-        self.tenant = server.tenants.name_of(placement.ticket)
+    def __init__(self, server: Server, lease: SlotLease, attempt: Attempt) -> None:
+        self.tenant = server.tenants.name_of(attempt.ticket)
         self.is_among_strays = server.is_guarded and not lease.is_private
         self._server = server
         self._lease = lease
-        self._placement = placement
+        self._attempt = attempt
 
     @property
     def may_need_tokens(self) -> bool:
@@ -39,8 +39,8 @@ class Guard:
         return self._lease.note is not None and self._lease.note.tenant == self.tenant
 
     def allows_reuse(self, prompt: Tokens) -> bool:
-        ticket = self._placement.ticket
-        is_plain = ticket.may_reuse and not several_completions(ticket.call)
+        ticket = self._attempt.ticket
+        is_plain = ticket.call.may_reuse and not several_completions(ticket.call)
         is_provable = len(prompt) > 0 or not self.may_need_tokens
         return is_plain and is_provable and not self.is_among_strays
 
@@ -81,7 +81,7 @@ class Guard:
         if not self.is_among_strays:
             self.check_lease()
         await self._wipe(prompt)
-        self._placement.fields["cache_prompt"] = False
+        self._attempt.reservation.fields["cache_prompt"] = False
 
     async def take_over(self) -> None:
         """For a request that cannot name a slot, and so may land in this one."""
@@ -89,7 +89,7 @@ class Guard:
             with suppress(RequestError):  # a model that cannot go on from a text has no KV
                 await self._wipe(NO_TOKENS)
         self._lease.note = self.contents(is_counted=False)
-        self._server.index.hold(self._lease.holder, [])
+        self._server.index.set_blocks(self._lease.holder, [])
 
     async def choose_adapters(self) -> None:
         """A restored slot counts as computed with the adapters of its last request."""
@@ -100,10 +100,10 @@ class Guard:
     async def compute(self, prefix: Tokens) -> Contents:
         """Leave just this much of the request in the slot. What that costs is the request's."""
         self.check_lease()
-        placement, cost = self._placement, Usage()
+        attempt, cost = self._attempt, Usage()
         cost.read(await self._run(prefix))
-        placement.usage.primed += cost.computed
-        placement.backend.load.time_prefill(cost.computed, cost.prompt_seconds)
+        attempt.reservation.primed += cost.computed
+        attempt.backend.load.time_prefill(cost.computed, cost.prompt_seconds)
         self._lease.note = self.contents(tokens=len(prefix), proof=self.proof_of(prefix))
         return self._lease.note
 
@@ -126,24 +126,24 @@ class Guard:
             await api.act(self._lease.slot, "erase")
         else:
             await self._occupy(prompt[:1] if len(prompt) else ANY_TOKEN)
-            self._placement.fields["cache_prompt"] = False
+            self._attempt.reservation.fields["cache_prompt"] = False
 
     async def _occupy(self, token: Tokens) -> None:
         await self._run(token, cache_prompt=False)
 
     async def _run(self, tokens: Tokens, **fields: Any) -> Json:
         self._lease.note = None
-        if adapters := self._placement.ticket.call.body.get("lora"):
+        if adapters := self._attempt.ticket.call.adapters:
             fields["lora"] = adapters
         return await self._server.api.compute(self._lease.slot, tokens, **fields)
 
 
-async def exact_tokens(placement: Placement) -> Tokens:
+async def exact_tokens(attempt: Attempt) -> Tokens:
     """None can be had for images, or for a prompt that the server puts together itself."""
-    call, tokenizer = placement.ticket.call, placement.backend.tokenizer
+    call, tokenizer = attempt.ticket.call, attempt.backend.driver.tokenizer
     if tokenizer and not call.has_media and not several_completions(call):
         with suppress(RequestError):
-            return await tokenizer.tokens(call.body, placement.ticket.user.scope)
+            return await tokenizer.tokens(call.body, attempt.ticket.user.scope)
     return NO_TOKENS
 
 

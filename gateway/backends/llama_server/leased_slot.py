@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from engine.protocol.blocks import BLOCK_TOKENS, pack
 from engine.protocol.tokens import NO_TOKENS, Tokens
-from gateway.backends.attempt import Placement
+from gateway.backends.attempt import Attempt
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.llama_server.contents import Contents
 from gateway.backends.llama_server.guard import Guard, exact_tokens, several_completions
@@ -17,7 +17,7 @@ from gateway.backends.llama_server.server import Server
 from gateway.backends.llama_server.slot_files import CONVERSATION, PREAMBLE, SlotFiles
 from gateway.backends.llama_server.slots import SlotLease
 from gateway.backends.load import ASSUMED_SPEED
-from gateway.state.index import Holder, leading
+from gateway.state.index import Holder, Kind, leading
 
 WORTH_SAVING_TOKENS = 32
 UNNOTICED_SECONDS = 0.05
@@ -32,13 +32,13 @@ class Expectation(NamedTuple):
 
 class LeasedSlot:
     def __init__(
-        self, server: Server, files: SlotFiles, lease: SlotLease, placement: Placement
+        self, server: Server, files: SlotFiles, lease: SlotLease, attempt: Attempt
     ) -> None:
         self._server = server
         self._files = files
         self._lease = lease
-        self._placement = placement
-        self._guard = Guard(server, lease, placement)
+        self._attempt = attempt
+        self._guard = Guard(server, lease, attempt)
         self._prompt = NO_TOKENS
         """Only where the guard needs it, now or once a second tenant has come."""
 
@@ -55,9 +55,9 @@ class LeasedSlot:
         return file
 
     async def prepare(self) -> Expectation:
-        server, placement, guard = self._server, self._placement, self._guard
+        server, attempt, guard = self._server, self._attempt, self._guard
         if guard.may_need_tokens:
-            self._prompt = await exact_tokens(placement)
+            self._prompt = await exact_tokens(attempt)
         await guard.check_note()
         self._check_plan()
         if server.is_guarded and not guard.allows_reuse(self._prompt):
@@ -74,22 +74,22 @@ class LeasedSlot:
 
     @contextmanager
     def running(self, expected: Expectation) -> Iterator[None]:
-        placement, lease, guard = self._placement, self._lease, self._guard
-        call, usage, before = placement.ticket.call, placement.usage, lease.note
+        attempt, lease, guard = self._attempt, self._lease, self._guard
+        call, usage, before = attempt.ticket.call, attempt.outcome.usage, lease.note
         lease.note = note = guard.contents(
-            blocks=pack(placement.fingerprint.blocks),
-            tokens=placement.fingerprint.tokens,
+            blocks=pack(attempt.fingerprint.blocks),
+            tokens=attempt.fingerprint.tokens,
             is_counted=False,
-            unsaved_tokens=placement.fingerprint.tokens,
+            unsaved_tokens=attempt.fingerprint.tokens,
             proof=guard.proof_of(self._prompt[: guard.proven(self._prompt)]),
-            has_adapters=bool(self._server.process.adapters and call.body.get("lora")),
+            has_adapters=bool(self._server.process.adapters and call.adapters),
             has_media=call.has_media,
         )
-        self._server.index.hold(lease.holder, placement.fingerprint.blocks)
+        self._server.index.set_blocks(lease.holder, attempt.fingerprint.blocks)
         try:
             yield
         finally:
-            if not placement.is_prefilling:
+            if not attempt.outcome.is_prefilling:
                 note.proof = guard.proof_of(self._prompt)
             if guard.is_among_strays:
                 lease.note = None
@@ -99,7 +99,7 @@ class LeasedSlot:
         note.unsaved_tokens = usage.computed + usage.generated
         note.unsaved_tokens += before.unsaved_tokens if before else 0
         note.proof = guard.proof_of(self._prompt) if len(self._prompt) == usage.prompt else None
-        if note.tokens >= placement.backend.profile.context:  # so its KV may have been shifted
+        if note.tokens >= attempt.backend.profile.context:  # so its KV may have been shifted
             lease.note = None
         self._judge(expected)
 
@@ -111,14 +111,16 @@ class LeasedSlot:
             await self._save_conversation()
 
     async def _bring_in(self) -> Expectation:
-        server, placement, note = self._server, self._placement, self._lease.note
-        fingerprint, source = placement.fingerprint, placement.source
+        server, attempt, note = self._server, self._attempt, self._lease.note
+        fingerprint, source = attempt.fingerprint, attempt.candidate.source
         held, is_planned_here = note.chain if note else [], source == self._lease.holder
         # The index stands in for a lost note. The server compares real tokens anyway.
-        in_slot = placement.matched if is_planned_here else leading(fingerprint.blocks, {*held})
+        in_slot = (
+            attempt.candidate.matched if is_planned_here else leading(fingerprint.blocks, {*held})
+        )
         if server.is_guarded and not self._guard.is_ours:
             in_slot = 0
-        if fingerprint.is_own(in_slot) and in_slot >= max(len(held), placement.matched):
+        if fingerprint.is_own(in_slot) and in_slot >= max(len(held), attempt.candidate.matched):
             tokens = min(note.tokens if note else 0, fingerprint.tokens_in(in_slot))
             return Expectation(tokens, server.restoring)
 
@@ -128,21 +130,21 @@ class LeasedSlot:
         if saved and await self._files.empty_surplus(self._lease):
             in_slot = 0  # emptying erases the slot
             file = saved if is_planned_here else source
-        if placement.handed_over:
-            if not (file := await asyncio.shield(placement.handed_over)):
+        if attempt.reservation.handed_over:
+            if not (file := await asyncio.shield(attempt.reservation.handed_over)):
                 raise PlaceAgainError
             await server.watch.confirm_slots()
         return await self._fill(file, in_slot if server.rewinding.pays else 0)
 
     async def _fill(self, file: Holder | None, in_slot: int) -> Expectation:
         """Restore the file if it has more than the slot, and prime what a preamble still lacks."""
-        server, placement = self._server, self._placement
-        fingerprint, in_file = placement.fingerprint, placement.matched if file else 0
+        server, attempt = self._server, self._attempt
+        fingerprint, in_file = attempt.fingerprint, attempt.candidate.matched if file else 0
         is_new = server.uses_files and not fingerprint.is_own(in_file)
-        preamble = await preamble_of(placement) if is_new else NO_TOKENS
+        preamble = await preamble_of(attempt) if is_new else NO_TOKENS
         wanted = len(preamble) // BLOCK_TOKENS
         # A file with the preamble alone is the only sure thing until rewinding has proved itself.
-        is_exact = bool(file and file.place.startswith(PREAMBLE) and in_file == wanted)
+        is_exact = bool(file and file.kind == PREAMBLE and in_file == wanted)
         restored = None
         if file and (in_file > in_slot or (is_exact and in_file == in_slot)):
             restored = await self._restore(file)
@@ -155,7 +157,7 @@ class LeasedSlot:
         return Expectation(fingerprint.tokens_in(in_slot), payoff, restored)
 
     async def _restore(self, file: Holder) -> Holder | None:
-        placement, lease = self._placement, self._lease
+        attempt, lease = self._attempt, self._lease
         await self._guard.choose_adapters()
         self._guard.check_lease()
         lease.note = None
@@ -163,15 +165,15 @@ class LeasedSlot:
         if lease.note:
             return file
         is_foreign = not self._files.is_ours(file)
-        if is_foreign and placement.fingerprint.is_own(placement.matched):
-            placement.ticket.failed_at.add(placement.backend.name)  # its writer may still read it
+        if is_foreign and attempt.fingerprint.is_own(attempt.candidate.matched):
+            attempt.reservation.is_misplaced = True
             raise PlaceAgainError
         return None
 
     async def _prime(self, preamble: Tokens) -> None:
         await self._guard.isolate(preamble)
         note = await self._guard.compute(preamble)
-        note.blocks = pack(self._placement.fingerprint.blocks[: len(preamble) // BLOCK_TOKENS])
+        note.blocks = pack(self._attempt.fingerprint.blocks[: len(preamble) // BLOCK_TOKENS])
         await self._save(PREAMBLE, note)
         note.blocks = ""
 
@@ -184,7 +186,7 @@ class LeasedSlot:
             return self._files.latest(self._lease)
         return await self._save(CONVERSATION, note) if note.tokens >= WORTH_SAVING_TOKENS else None
 
-    async def _save(self, kind: str, note: Contents) -> Holder | None:
+    async def _save(self, kind: Kind, note: Contents) -> Holder | None:
         server = self._server
         if not self._files.has_room_for(note.tokens):
             if not server.is_guarded:
@@ -197,25 +199,28 @@ class LeasedSlot:
 
     def _check_plan(self) -> None:
         """Another replica may have used the slot since the request was looked up."""
-        placement, lease = self._placement, self._lease
-        if placement.source != lease.holder:
+        attempt, lease = self._attempt, self._lease
+        if attempt.candidate.source != lease.holder:
             return
         held = lease.note.chain if lease.note else []
         is_believed = lease.note is None and not self._server.is_guarded
-        if not is_believed and leading(placement.fingerprint.blocks, {*held}) < placement.matched:
-            self._server.index.hold(lease.holder, held)
+        if (
+            not is_believed
+            and leading(attempt.fingerprint.blocks, {*held}) < attempt.candidate.matched
+        ):
+            self._server.index.set_blocks(lease.holder, held)
             raise PlaceAgainError
 
     def _judge(self, expected: Expectation) -> None:
-        usage = self._placement.usage
-        if self._placement.ticket.may_reuse and expected.tokens >= BLOCK_TOKENS:
-            has_paid = usage.cached + usage.primed >= min(expected.tokens, usage.prompt) / 2
+        usage, primed = self._attempt.outcome.usage, self._attempt.reservation.primed
+        if self._attempt.ticket.call.may_reuse and expected.tokens >= BLOCK_TOKENS:
+            has_paid = usage.cached + primed >= min(expected.tokens, usage.prompt) / 2
             expected.payoff.judge(has_paid=has_paid)
             if expected.file and not has_paid and expected.payoff is self._server.restoring:
-                self._server.index.hold(expected.file, [])
+                self._server.index.set_blocks(expected.file, [])
 
     def _leave(self) -> None:
         """The slot's conversation is about to go, so nobody should be sent here for it."""
         if self._lease.note:
             self._lease.note.blocks = ""
-        self._server.index.hold(self._lease.holder, [])
+        self._server.index.set_blocks(self._lease.holder, [])

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gateway.backends.llama_server.records import Record
+from gateway.state.index import Kind
 
 MOST_FILES = 64
 
 
 class SlotFile(NamedTuple):
     number: int
-    kind: str
+    kind: Kind
     kv_identity: str
     tenant: str
     size: int = 0

@@ -22,9 +22,10 @@ from gateway.backends.llama_server.server import Server
 from gateway.backends.llama_server.slots import SlotLease
 from gateway.backends.load import smoothed
 from gateway.backends.profile import digest
-from gateway.state.index import Holder
+from gateway.state.index import Holder, Kind
 
-CONVERSATION, PREAMBLE = "file", "preamble"
+CONVERSATION: Kind = "file"
+PREAMBLE: Kind = "preamble"
 REMEMBERED_TIPS = 32_768
 TIPS_LOOKED_BACK = 32
 
@@ -83,7 +84,7 @@ class SlotFiles:
         live = lease.rotation.live
         return self._holder(lease.slot, live[-1]) if live else None
 
-    async def save(self, lease: SlotLease, kind: str, contents: Contents) -> Holder | None:
+    async def save(self, lease: SlotLease, kind: Kind, contents: Contents) -> Holder | None:
         """None if the disk is full, the model cannot be saved, or the slot had been cleared."""
         server, slot = self._server, lease.slot
         # The canary says nothing of the projector, so images stay with the process that saw them.
@@ -118,7 +119,7 @@ class SlotFiles:
         server = self._server
         if not (source := self.sources().get(file.owner)):
             return None
-        (writer, identity), numbers = source, file.place.partition(":")[2]
+        (writer, identity), numbers = source, file.number
         name, tokens = _file_name(writer, identity, tenant, numbers), 0
         record, _ = await asyncio.gather(
             server.ledger.read(f"{writer}|file|{numbers}"), server.watch.confirm_boot()
@@ -128,7 +129,7 @@ class SlotFiles:
         if writer != server.name:
             self._sharing[writer].judge(has_paid=tokens > 0)
         elif not tokens:
-            server.index.hold(file, [])
+            server.index.set_blocks(file, [])
         if not tokens:
             return None
         recorded = Contents.parse(record)
@@ -162,16 +163,16 @@ class SlotFiles:
                 self._publish(slot, file, None)
             elif holder.place not in server.index.owners.get(holder.owner, ()):
                 contents = Contents.parse(await server.ledger.read(self._record(slot, file)))
-                server.index.hold(holder, contents.chain if contents else [])
+                server.index.set_blocks(holder, contents.chain if contents else [])
 
     def _publish(self, slot: int, file: SlotFile, contents: Contents | None) -> None:
         record = contents.model_dump_json() if contents else ""
         self._server.ledger.write(self._record(slot, file), record)
-        self._server.index.hold(self._holder(slot, file), contents.chain if contents else [])
+        self._server.index.set_blocks(self._holder(slot, file), contents.chain if contents else [])
 
     def _holder(self, slot: int, file: SlotFile) -> Holder:
         owner = _owner(self._server.name, file.kv_identity)
-        return Holder(owner, f"{file.kind}:{slot}-{file.number}")
+        return Holder(owner, file.kind, f"{slot}-{file.number}")
 
     def _record(self, slot: int, file: SlotFile) -> str:
         return f"{self._server.name}|file|{slot}-{file.number}"

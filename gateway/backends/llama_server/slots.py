@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Collection, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
-from gateway.backends.attempt import Placement
+from gateway.backends.attempt import Attempt, Candidate
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.llama_server.contents import Contents
 from gateway.backends.llama_server.rotation import Rotation
@@ -78,7 +78,7 @@ class SlotLease:
 class Slots:
     def __init__(self, server: Server) -> None:
         self.numbers = range(server.backend.profile.slots)
-        self.reserved: dict[int, Placement] = {}
+        self.reserved: dict[int, Attempt] = {}
         self.last_used: dict[int, float] = {}
         self._wanting_all = asyncio.Lock()
         self.server = server
@@ -144,16 +144,18 @@ class Slots:
         server = self.server
         if note := Contents.parse(await server.ledger.peek(self.lease_name(slot))):
             is_current = note.process == server.process.id
-            server.index.hold(self.holder(slot), note.chain if is_current else [])
+            server.index.set_blocks(self.holder(slot), note.chain if is_current else [])
 
-    def is_saved_elsewhere(self, offer: Placement, leased: Collection[str], blocks: int) -> bool:
+    def is_saved_elsewhere(
+        self, candidate: Candidate, leased: Collection[str], blocks: int
+    ) -> bool:
         """Another replica is saving a longer match, or may have done so since the last look-up."""
-        ticket = offer.ticket
-        if offer.started - ticket.looked_up > NEXT_LOOK_SECONDS:
+        ticket = candidate.ticket
+        if time.monotonic() - ticket.looked_up > NEXT_LOOK_SECONDS:
             return False
-        remote = ticket.remote_matches.get(offer.backend.profile.identity) or RemoteMatches()
+        remote = ticket.remote_matches.get(candidate.backend.profile.identity) or RemoteMatches()
         for slot in self.numbers:
-            seen, known = (m.get(self.holder(slot), 0) for m in (remote.matches, offer.matches))
+            seen, known = (m.get(self.holder(slot), 0) for m in (remote.matches, candidate.matches))
             is_taken = self.lease_name(slot) in leased or known < seen
             was_running = self.running_mark(slot) in ticket.leased
             if max(seen, known) > blocks and is_taken and not was_running:
@@ -162,7 +164,7 @@ class Slots:
 
 
 def _holder(server: Server, slot: int) -> Holder:
-    return Holder(server.backend.owner, f"slot:{slot}")
+    return Holder(server.backend.owner, "slot", str(slot))
 
 
 def _rotation_record(server: Server, slot: int) -> str:

@@ -105,7 +105,7 @@ class Tenants:
 
     def _words(self, ticket: Ticket) -> list[str]:
         defaults = self._watch.process.adapters
-        chosen = ticket.call.body.get("lora") or None
+        chosen = ticket.call.adapters
         adapters = digest(defaults, chosen)[:16] if defaults else ""
         return [SCOPE + ticket.user.scope, ADAPTERS + adapters]
 

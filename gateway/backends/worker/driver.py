@@ -1,19 +1,41 @@
 """A worker picks its own slots and keeps scopes apart itself. We only follow what it holds."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 import orjson
 
+from engine.protocol.admission import Demand, fit_together
 from engine.protocol.blocks import unpack
+from engine.protocol.errors import Json, RequestError
 from engine.protocol.events import CacheEvent
+from engine.protocol.machine import size_in_words
+from gateway.backends.attempt import Attempt, Candidate
+from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
-from gateway.backends.driver import Driver, takes_late_system
+from gateway.backends.driver import Driver, Surroundings, takes_late_system
+from gateway.backends.load import ASSUMED_SPEED
+from gateway.backends.tokenizers import WorkerTokenizer
+from gateway.request.calls import EMBEDDINGS, Call
+
+TIERS = ("pool", "ram", "disk")
+# Once a worker has this much prefill ahead, long prompts stay in the queue, where order is fair.
+FULL_BACKLOG_SECONDS = 1.0
+SHORT_PROMPT_SECONDS = 0.25
+STATISTICS_SECONDS = 0.5
 
 
 class WorkerDriver(Driver):
-    _feed: asyncio.Task[None] | None = None
+    can_be_deterministic = trims_prompts = reports_blocks = shares_running_prompts = True
+
+    def __init__(self, backend: Backend, surroundings: Surroundings) -> None:
+        super().__init__(backend, surroundings)
+        self.tokenizer = WorkerTokenizer(backend.client)
+        self._props: Json = backend.profile.props["warmslot"]
+        self._disk_owner = f"disk/{disk}" if (disk := self._props.get("disk")) else None
+        self._feed: asyncio.Task[None] | None = None
 
     async def probe(self) -> None:
         await super().probe()
@@ -28,16 +50,76 @@ class WorkerDriver(Driver):
         if self._feed:
             self._feed.cancel()
 
-    def summary(self) -> str:
-        return "a Warmslot worker, with nothing to tune"
+    def can_serve(self, call: Call) -> bool:
+        return (call.generates or call.path == EMBEDDINGS) and not call.has_media
 
     def owners(self) -> list[str]:
         return [self.backend.owner, *filter(None, [self._disk_owner])]
 
-    @property
-    def _disk_owner(self) -> str | None:
-        disk = self.backend.profile.engine.get("disk")
-        return f"disk/{disk}" if disk else None
+    def fits_pool(self, candidate: Candidate, running: Collection[Attempt]) -> bool:
+        """What does not fit would wait inside the worker, which knows nothing of fair shares."""
+        everyone = [candidate, *(attempt.candidate for attempt in running)]
+        context, pool = self.backend.profile.context, self._props.get("kv_tokens")
+        demands = [Demand(one.cells, one.ticket.call.reply_limit or context) for one in everyone]
+        return pool is None or fit_together(demands, pool)
+
+    def is_backlogged(self, candidate: Candidate) -> bool:
+        load = self.backend.load
+        is_long = candidate.to_compute > SHORT_PROMPT_SECONDS * (
+            load.measured_speed or ASSUMED_SPEED
+        )
+        is_full = load.prefilling >= 2 and load.backlog(time.monotonic()) >= FULL_BACKLOG_SECONDS
+        return is_long and is_full
+
+    def summary(self) -> str:
+        ours, context, slots = self._props, self.backend.profile.context, self.backend.profile.slots
+        if not (pool := ours.get("kv_tokens")):
+            return f"on {ours['device']}, embedding texts of up to {context:,} tokens"
+        lines = [
+            f"on {ours['device']}",
+            f"Any one conversation may use {context:,} tokens. Up to {slots} run at once in a "
+            f"shared pool of {pool:,} tokens ({size_in_words(ours['kv_bytes'])}),",
+            f"which fits {pool // context} at full length. A shared prefix counts once.",
+        ]
+        if context > (trained := ours["trained_context"]):
+            lines.append(
+                f"Warning: the model was trained on {trained:,} tokens, and may talk nonsense past "
+                "them."
+            )
+        if (problem := ours.get("alignment_problem")) and ours["device"].startswith("CPU"):
+            lines.append(f"Prompts are up to a sixth slower, with buffers not aligned: {problem}.")
+        return "\n  ".join(lines)
+
+    def tuning(self) -> str:
+        return "It is a Warmslot worker, with nothing to tune."
+
+    def reused_by_tier(self, attempt: Attempt) -> dict[str, int]:
+        usage = attempt.outcome.usage
+        tiers, left = {}, usage.cached
+        for tier in TIERS:
+            tiers[tier] = min(left, usage.tiers[tier])
+            left -= tiers[tier]
+        tiers["pool"] += left
+        return {tier: tokens for tier, tokens in tiers.items() if tokens}
+
+    async def refresh_statistics(self) -> None:
+        """A worker answers from its HTTP thread. One that is slow anyway keeps its last figures."""
+        with suppress(BackendError, RequestError, TimeoutError):
+            async with asyncio.timeout(STATISTICS_SECONDS):
+                self.statistics = await self.backend.get("/statistics")
+
+    async def describe_cache(self, running: Collection[Attempt]) -> Json:
+        _, slots = await asyncio.gather(self.refresh_statistics(), self.backend.slots())
+        return {
+            "slots": [
+                {"is_busy": s["is_processing"], "tokens": s["n_prompt_tokens"]} for s in slots
+            ],
+            "tiers": [
+                {"tier": tier, "bytes": self.statistics[f"{tier}_bytes"], "budget": budget}
+                for tier in TIERS
+                if (budget := self.statistics.get(f"{tier}_budget"))
+            ],
+        }
 
     async def _follow_cache(self, on_lost: Callable[[], None]) -> None:
         with suppress(BackendError):

@@ -3,11 +3,10 @@
 import shutil
 from contextlib import suppress
 
-from engine.cache.stores.disk import FOLDER
 from engine.models.names import display_name, shards
 from engine.protocol import machine
 from engine.protocol.errors import StartupError
-from engine.protocol.settings import WorkerSettings
+from engine.protocol.settings import DISK_FOLDER, ModelSettings, WorkerSettings
 from gateway.backends.worker.supervisor import fetch_model
 from gateway.config import loading
 from gateway.config.settings import Settings
@@ -47,18 +46,8 @@ async def plan_workers(settings: Settings) -> list[WorkerSettings]:
     ram = settings.cache_ram
     if ram is None:
         ram = min(MOST_RAM_BY_DEFAULT, spare // SHARE_OF_FREE_SPACE)
-    shared = settings.model_dump(
-        include={
-            "cache_dir",
-            "threads",
-            "slots",
-            "gpu_layers",
-            "ctx",
-            "kv_tokens",
-            "draft",
-            "workers",
-        }
-    )
+    disk = _default_disk(settings) if settings.cache_disk is None else settings.cache_disk
+    shared = settings.model_dump(include={*ModelSettings.model_fields, "cache_dir", "workers"})
     return [
         WorkerSettings(
             **shared,
@@ -69,9 +58,7 @@ async def plan_workers(settings: Settings) -> list[WorkerSettings]:
             other_weight_bytes=weights - sizes[path],
             spare_memory=spare // count,
             cache_ram=ram // count,
-            cache_disk=_default_disk(settings)
-            if settings.cache_disk is None
-            else settings.cache_disk,
+            cache_disk=disk,
             chat_template=template,
         )
         for spec, path in paths.items()
@@ -83,6 +70,6 @@ def _default_disk(settings: Settings) -> int:
     """What the tier already holds counts as free, or its budget would shrink at each start."""
     held = 0
     with suppress(OSError):
-        held = sum(file.stat().st_size for file in (settings.cache_dir / FOLDER).iterdir())
+        held = sum(file.stat().st_size for file in (settings.cache_dir / DISK_FOLDER).iterdir())
     free = shutil.disk_usage(settings.cache_dir).free
     return min(MOST_DISK_BY_DEFAULT, (free + held) // SHARE_OF_FREE_SPACE)

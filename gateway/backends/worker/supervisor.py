@@ -20,17 +20,19 @@ log = logging.getLogger(__name__)
 
 
 async def fetch_model(spec: str, cache_dir: Path) -> Path:
-    """Conversion needs llama.cpp, so it gets a process, which shows its progress and errors."""
-    if path := local_path(spec):
-        return path
-    process = await _python("engine.models", spec, str(cache_dir))
+    return local_path(spec) or Path(await ask_engine("engine.models", spec, str(cache_dir)))
+
+
+async def ask_engine(module: str, *arguments: str) -> str:
+    """The output of one of the engine's commands, which shows its own progress and errors."""
+    process = await _python(module, *arguments)
     try:
         output, _ = await process.communicate()
     finally:
         _kill(process)
     if process.returncode:
         raise SystemExit(1)
-    return Path(output.decode().strip())
+    return output.decode().strip()
 
 
 class Supervisor:

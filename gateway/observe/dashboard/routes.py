@@ -1,22 +1,25 @@
 """The page's files, which are open to anyone, and its data, which is for admins."""
 
+import asyncio
+import itertools
 import time
 from functools import partial
 from pathlib import Path
 
 from aiohttp import web
 
-from engine.protocol.errors import RequestError
+from engine.protocol.errors import Json, RequestError
 from engine.protocol.web import json_response
+from gateway.auth.callers import require_admin
+from gateway.backends.backend import Backend
+from gateway.backends.endpoint import Endpoint
 from gateway.backends.fleet import Fleet
-from gateway.http.access import OPEN_FOLDER, require_admin
-from gateway.observe.dashboard.backends import BackendMap
 from gateway.observe.dashboard.history import SPANS, Series
 from gateway.observe.journal import Journal
 from gateway.routing.dispatcher import Dispatcher
-from gateway.state.index import Index
 
 STATIC = Path(__file__).parent / "static"
+OPEN_FOLDER = "/dashboard/static/"
 SHOWN_REQUESTS = 50
 POLICY = (
     "default-src 'none'",
@@ -36,12 +39,11 @@ FILE_HEADERS = {
 
 
 class Dashboard:
-    def __init__(
-        self, journal: Journal, fleet: Fleet, index: Index, dispatcher: Dispatcher
-    ) -> None:
+    def __init__(self, journal: Journal, fleet: Fleet, dispatcher: Dispatcher) -> None:
         self._recent = journal.recent
         self._queue = dispatcher.queue
-        self._map = BackendMap(fleet, index, dispatcher.siting)
+        self._running = dispatcher.running
+        self._fleet = fleet
         self._series = {span: Series(span) for span in SPANS}
         journal.listeners.extend(series.count for series in self._series.values())
 
@@ -56,8 +58,9 @@ class Dashboard:
     async def _serve_data(self, request: web.Request) -> web.Response:
         require_admin(request)
         span = self._span(request.query.get("span"))
+        described = await asyncio.gather(*map(self._endpoint, self._fleet.endpoints))
         data = {
-            "backends": await self._map.describe(),
+            "backends": list(itertools.chain.from_iterable(described)),
             "queued": len(self._queue),
             "span": span,
             "spans": SPANS,
@@ -65,6 +68,18 @@ class Dashboard:
             "recent": list(reversed(self._recent))[:SHOWN_REQUESTS],
         }
         return json_response(data, headers={"Cache-Control": "no-store"})
+
+    async def _endpoint(self, endpoint: Endpoint) -> list[Json]:
+        state = {"name": endpoint.name, "problem": endpoint.problem}
+        return [state | await self._backend(backend) for backend in endpoint.backends] or [state]
+
+    async def _backend(self, backend: Backend) -> Json:
+        profile, driver = backend.profile, backend.driver
+        about: Json = {"kind": profile.kind, "model": profile.model, "team": backend.team}
+        if backend.is_up:
+            about |= await driver.describe_cache([a for a in self._running if a.backend is backend])
+            about |= {"context": profile.context, "speed": backend.load.measured_speed}
+        return about | {"advice": driver.advice()}
 
     def _span(self, asked: str | None) -> int:
         """Unless one is asked for, the shortest that has anything to show."""

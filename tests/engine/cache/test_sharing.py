@@ -28,10 +28,10 @@ def test_a_busy_slot_is_shared(start, tokens):
     rig, prompt = start(), tokens(300)
     talker = rig.submit(prompt, n_predict=1500, temperature=1)
     while not talker.pieces:
-        rig.lane.step()
+        rig.core.step()
     joiner = rig.submit([*prompt, TURN_END])
     while not joiner.finished:
-        rig.lane.step()
+        rig.core.step()
 
     assert joiner.usage.cached == 300
     assert not talker.finished
@@ -67,9 +67,9 @@ def test_cache_prompt_false_computes_everything(start, tokens):
 def test_a_cancelled_prefill_stays_cached(start, kind, tokens):
     rig, prompt = start(kind), tokens(1900)
     cancelled = rig.submit(prompt)
-    rig.lane.step()
-    cancelled.job.is_cancelled = True
-    rig.lane.step()
+    rig.core.step()
+    rig.cancel(cancelled)
+    rig.core.step()
 
     assert not any(slot.is_busy for slot in rig.pool.slots)
     assert rig.run(prompt).usage.cached == cancelled.usage.computed > 0
@@ -89,7 +89,7 @@ def test_stateful_models_resume_at_message_boundaries_and_seen_divergences(start
 
 def test_a_pinned_prompt_outlives_newer_ones(start, tokens):
     rig, prompt = start(ctx=512, kv_tokens=1024, slots=4), tokens(300)
-    rig.submit(prompt).job.pins_slot = True
+    rig.submit(prompt, pins_slot=True)
     rig.drain()
     for _ in range(10):
         rig.run(tokens(300))

@@ -5,8 +5,10 @@ import stat
 
 import pytest
 
-from engine.cache.stores.disk import FOLDER, DiskTier
+from engine.cache.stores.catalog import Catalog
+from engine.cache.stores.disk import DiskStore
 from engine.llama import library
+from engine.protocol.settings import DISK_FOLDER
 from tests.support import tiny_models
 from tests.support.rig import MIB, letters
 
@@ -20,7 +22,7 @@ def folder(start, tmp_path):
     rig = start(**ON_DISK)
     rig.run(PROMPT)
     rig.close()
-    return tmp_path / FOLDER
+    return tmp_path / DISK_FOLDER
 
 
 def test_a_restore_is_exact_to_the_token_and_a_shared_prefix_is_stored_once(start, folder):
@@ -89,13 +91,13 @@ def test_a_full_disk_is_a_miss(start, tmp_path, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(DiskTier, "_write_file", fail)
+    monkeypatch.setattr(DiskStore, "_write_file", fail)
     rig = start(**ON_DISK)
     rig.run(PROMPT)
     rig.evict_all()
 
     assert rig.run(PROMPT).usage.cached == 0
-    assert list((tmp_path / FOLDER).glob("*.kv")) == []
+    assert list((tmp_path / DISK_FOLDER).glob("*.kv")) == []
 
 
 def test_another_model_at_the_same_path_is_a_miss(start, tmp_path):
@@ -115,16 +117,16 @@ def test_another_build_is_a_miss(start, folder, monkeypatch):
 
 def test_both_tiers_stay_within_budget_under_ten_times_as_much_traffic(start, kind, tmp_path):
     rig = start(kind, ctx=512, kv_tokens=600, cache_ram=MIB, cache_disk=2 * MIB)
-    chance, tiers = random.Random(2), rig.worker.tiers
+    chance, (ram, disk) = random.Random(2), rig.stores.values()
     for _ in range(110):
         rig.run(letters(chance, 400))
-        assert sum(map(len, tiers.ram._blobs.values())) <= MIB
-        assert tiers.disk.used_bytes <= 2 * MIB
+        assert sum(map(len, ram._blobs.values())) <= MIB
+        assert disk.used_bytes <= 2 * MIB
     rig.close()
 
-    on_disk = sum(file.stat().st_blocks * 512 for file in (tmp_path / FOLDER).iterdir())
+    on_disk = sum(file.stat().st_blocks * 512 for file in (tmp_path / DISK_FOLDER).iterdir())
     assert MIB < on_disk <= 2 * MIB
-    assert tiers.ram.evictions and tiers.disk.evictions
+    assert ram.evictions and disk.evictions
 
 
 def test_a_smaller_budget_takes_tails_before_heads(start, folder):
@@ -151,7 +153,7 @@ def test_events_account_for_every_store_and_eviction(start):
     for event in rig.events:
         event.apply(places.setdefault(event.place, set()))
 
-    assert places["ram"] == set(rig.worker.tiers.ram.catalog.all_keys())
+    assert places["ram"] == set(rig.stores["ram"].query(Catalog.all_keys))
     assert {key.hex() for key in places["disk"]} == {
-        file.stem for file in rig.worker.tiers.disk.folder.glob("*.kv")
+        file.stem for file in rig.stores["disk"].folder.glob("*.kv")
     }

@@ -40,10 +40,10 @@ def play(start, kind, settings, seed, requests=70):
                 )
                 made.append(running[-1])
         if running and chance.random() < 0.02:
-            chance.choice(running).job.is_cancelled = True
-        rig.lane.step()
+            rig.cancel(chance.choice(running))
+        rig.core.step()
         assert rig.pool.used_cells == rig.pool.cells(rig.pool.slots) <= rig.pool.capacity
-        for request in [r for r in running if r.finished or r.error or r.job.is_cancelled]:
+        for request in [r for r in running if r.finished or r.error or r.is_cancelled]:
             running.remove(request)
             histories.append(request.tokens)
         if not running and len(made) >= restart_at:
@@ -62,7 +62,7 @@ def test_branching_concurrent_and_cancelled_conversations_match_cold_runs(start,
     assert max(map(rig.worst_error, requests)) < TOLERANCE
     used = {tier for request in requests for tier in +request.usage.reused}
     assert used >= ({"pool", "ram", "disk"} if TIERS[tiers] else {"pool"})
-    assert any(request.job.is_cancelled and not request.finished for request in requests)
+    assert any(request.is_cancelled and not request.finished for request in requests)
 
 
 @pytest.mark.parametrize("kind", ["window", "hybrid"])
@@ -72,7 +72,7 @@ def test_the_comparison_notices_a_checkpoint_that_was_not_loaded(start, kind, mo
     rig.run(prompt, n_predict=400)
     rig.evict_all()
     other = rig.run(letters(chance, 299), n_predict=0)
-    wrong_state = rig.lane.context.export_state(other.usage.slot)
+    wrong_state = rig.core.context.export_state(other.usage.slot)
     load_state = Context.load_state
     monkeypatch.setattr(
         Context, "load_state", lambda self, to, _: load_state(self, to, wrong_state)

@@ -23,7 +23,6 @@ from tests.engine.chat.support import (
     prepare,
     read,
     results,
-    shared_start,
     tool,
     unquoted,
     vocabulary,
@@ -266,12 +265,18 @@ def test_a_client_can_have_its_final_assistant_message_closed(fields, ending):
     assert prepare(PLAIN, messages=[QUESTION, assistant("It")], **fields).prompt.endswith(ending)
 
 
+def next_opening(chat, body, reply):
+    return chat.next_opening(body, chat.prepare(body, unquoted), reply, unquoted)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("reply", [assistant("Sunny."), calling(("f", {"z": "Sunny."}))])
+@pytest.mark.parametrize(
+    "reply", [assistant("Sunny."), assistant(" Sunny.\n"), calling(("f", {"z": "Sunny."}))]
+)
 def test_the_next_prompts_share_all_that_is_known_of_the_next_turn(name, reply):
     body = {"messages": [QUESTION], "tools": TOOLS}
     thoughtful = reply | {"reasoning_content": "Hmm."}
-    known = shared_start(chat_for(name).next_prompts(body, thoughtful, unquoted))
+    known = next_opening(chat_for(name), body, thoughtful)
     following = results(reply) if "tool_calls" in reply else [user("done")]
     actual = prepare(name, tools=TOOLS, messages=[QUESTION, reply, *following]).prompt
     assert "Sunny." in known
@@ -281,12 +286,12 @@ def test_the_next_prompts_share_all_that_is_known_of_the_next_turn(name, reply):
 def test_the_next_prompts_keep_thinking_for_a_client_that_sends_it_back():
     body = {"messages": [QUESTION, assistant("a", reasoning_content="Once."), QUESTION]}
     reply = assistant("b", reasoning_content="Twice.")
-    assert "Twice." in shared_start(chat_for(GLM_4_7).next_prompts(body, reply, unquoted))
+    assert "Twice." in next_opening(chat_for(GLM_4_7), body, reply)
 
 
 def test_the_next_prompts_join_a_prefill_to_its_continuation():
     body = {"messages": [QUESTION, assistant("It")]}
-    first, _ = PLAIN.next_prompts(body, assistant(" is."), unquoted)
+    first = next_opening(PLAIN, body, assistant(" is."))
     assert "assistant\nIt is.<|im_end|>" in first
 
 

@@ -1,6 +1,7 @@
 """What models really write, which is not always what their templates do."""
 
 import time
+import timeit
 
 import pytest
 from hypothesis import given, settings
@@ -190,9 +191,8 @@ def test_any_text_parses_the_same_however_it_is_split_and_none_is_lost(name, dat
     ],
 )
 def test_parsing_time_grows_in_proportion_to_the_text(name, opening, repeated):
-    def seconds(count):
-        turn, start = prepare(name, tools=TOOLS), time.process_time()
-        read(turn, [opening, *[repeated] * count, repeated * count])
-        return time.process_time() - start
+    def seconds(count, clock=time.process_time):
+        turn, pieces = prepare(name, tools=TOOLS), [opening, *[repeated] * count, repeated * count]
+        return min(timeit.repeat(lambda: read(turn, pieces), timer=clock, number=1, repeat=3))
 
     assert seconds(16_000) < 24 * seconds(2000) + 0.05

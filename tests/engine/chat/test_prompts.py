@@ -16,7 +16,7 @@ TEMPLATES = {
 @pytest.fixture(scope="module", params=TEMPLATES)
 def model(request):
     file = tools.llama_source() / "models" / f"ggml-vocab-{request.param}.gguf"
-    vocabulary = Model(file, vocab_only=True).vocabulary
+    vocabulary = Model(file, settings=None).vocabulary
     template = TEMPLATES[request.param]
     return vocabulary, Prompts(vocabulary, template, 4096), template
 

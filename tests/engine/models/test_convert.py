@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 from engine.llama.model import Model
 from engine.models.resolve import resolve
 from engine.protocol.errors import StartupError
+from engine.protocol.settings import ModelSettings
 from tests.engine.models import reference_llama
 from tests.engine.models.tiny_repo import SPECIAL, TinyRepo, byte_level, sentencepiece
 
@@ -45,7 +46,7 @@ def convert(hub, cache):
 
 @pytest.fixture
 def load(convert):
-    return lambda repo: closing(Model(convert(repo)))
+    return lambda repo: closing(Model(convert(repo), ModelSettings()))
 
 
 @pytest.mark.parametrize(

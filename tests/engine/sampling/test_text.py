@@ -14,7 +14,7 @@ def test_however_bytes_are_split_the_text_ends_before_the_stop_string(text, stop
         sent += reply.add(data[:cut])
         data = data[cut:]
 
-    assert sent + reply.flush() == (text.partition(stops[0])[0] if stops else text)
+    assert sent + reply.held == (text.partition(stops[0])[0] if stops else text)
 
 
 def test_only_what_could_become_a_stop_string_is_held_back():

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from engine.protocol.tokens import as_tokens
 from engine.speculation.costs import DecodeCost
-from engine.speculation.ngrams import LONGEST_MATCH, Candidate, Drafter
+from engine.speculation.ngrams import LONGEST_MATCH, Draftable, Drafter
 
 
 # These ids are each other's bytes, shifted, so a search over bytes can match between tokens.
@@ -27,4 +27,4 @@ def test_long_drafts_are_tried_when_only_short_ones_have_been_timed():
     for end in range(45, 80):
         guess = drafter.follow(guess, tokens[:end])
 
-    assert drafter.lengths([Candidate(guess, 600, 100)], 100, cost)[0] > 4
+    assert drafter.lengths([Draftable(guess, 600, 100)], 100, cost)[0] > 4

@@ -3,14 +3,16 @@
 import random
 from dataclasses import replace
 
-from engine.core import Lane
-from engine.speculation.ngrams import Candidate, Drafter, Guess
+from engine.core import EngineCore
+from engine.scheduler.scheduler import Scheduler
+from engine.speculation.ngrams import Draftable, Drafter, Guess
+from engine.speculation.proposer import Proposer
 from engine.speculation.steady import SteadyDrafts
 from tests.support.rig import letters
 
-NO_MATCH = Candidate(None, 1000, 100)
-WEAK_MATCH = Candidate(Guess(10, 1), 1000, 100)
-LONG_MATCH = Candidate(Guess(100, 16), 1000, 100)
+NO_MATCH = Draftable(None, 1000, 100)
+WEAK_MATCH = Draftable(Guess(10, 1), 1000, 100)
+LONG_MATCH = Draftable(Guess(100, 16), 1000, 100)
 
 
 def drafts_for(steps):
@@ -43,15 +45,16 @@ def test_filler_never_passes_the_end_of_a_reply():
 
 def test_drafts_and_filler_beside_prompts_change_no_logits(start):
     rig, chance = start(), random.Random(0)
-    lane = rig.lane
-    rig.lane = Lane(lane.context, lane.cache, replace(lane._tuning, on_gpu=True), rig.worker.totals)
+    cache, limits = rig.core.scheduler.cache, replace(rig.core.scheduler.limits, on_gpu=True)
+    scheduler = Scheduler(cache, limits, rig.worker.totals, Proposer(on_gpu=True))
+    rig.core = EngineCore(scheduler, rig.core.context, rig.worker.tiers)
     requests = []
     for seed in range(3):
         prompt = letters(chance, 30) * 6
         fields = {"temperature": 1, "seed": seed, "logit_bias": [[prompt[0], 6]], "min_p": 0}
         requests.append(rig.submit(prompt, n_predict=150, n_probs=3, **fields))
         for _ in range(10):
-            rig.lane.step()
+            rig.core.step()
     rig.drain()
 
     assert rig.worker.totals.accepted > 0

@@ -28,12 +28,8 @@ async def test_each_address_of_a_name_is_a_backend_for_as_long_as_it_resolves(
         await web.TCPSite(runner, f"127.0.0.{last}", port).start()
     monkeypatch.setattr(fleets, "resolve", resolve)
     monkeypatch.setattr(fleets, "RESOLVE_SECONDS", 0.01)
-    settings, changed = (
-        Settings(upstream=[f"pods.test:{port}"], cache_dir=tmp_path),
-        asyncio.Event(),
-    )
+    settings = Settings(upstream=[f"pods.test:{port}"], cache_dir=tmp_path)
     fleet = fleets.Fleet(settings, State(settings, is_visiting=True), Keyring(settings, None))
-    fleet.on_change = changed.set
 
     def served():
         return {backend.name.partition("@")[2] for backend in fleet.backends}
@@ -42,7 +38,7 @@ async def test_each_address_of_a_name_is_a_backend_for_as_long_as_it_resolves(
         assert served() == addresses
         addresses ^= {"127.0.0.1", "127.0.0.3"}
         while served() != addresses:
-            changed.clear()
-            await changed.wait()
+            fleet.changed.clear()
+            await fleet.changed.wait()
     await runner.cleanup()
     assert hosts == {(f"pods.test:{port}", f"127.0.0.{last}") for last in (1, 2, 3)}

@@ -97,7 +97,7 @@ async def test_the_index_finds_each_holders_longest_prefix(sides):
     writer.change("c", CacheEvent("ram", "add", BLOCKS[:4]))
     await ledger.settle()
 
-    expected = {Holder("a", "slot:0"): 2500, Holder("a", "slot:1"): 3, Holder("b", "ram"): 6}
+    expected = {Holder("a", "slot", "0"): 2500, Holder("a", "slot", "1"): 3, Holder("b", "ram"): 6}
     assert await match(reader, BLOCKS, ["a", "b"]) == expected
     assert await match(reader, BLOCKS[:1], ["c"]) == {Holder("c", "ram"): 1}
     assert await match(reader, [], ["a"]) == await match(reader, OTHER_SCOPE, ["b"]) == {}
@@ -138,7 +138,7 @@ async def test_a_lookup_yields_to_what_changed_here_since():
             remote = await index.look_up(BLOCKS, ["a"])
             index.change("a", CacheEvent("slot:0", "hold", []))
             index.change("a", CacheEvent("slot:1", "hold", BLOCKS[:2]))
-            assert index.match(BLOCKS, ["a"], remote) == {Holder("a", "slot:1"): 2}
+            assert index.match(BLOCKS, ["a"], remote) == {Holder("a", "slot", "1"): 2}
 
 
 @pytest.mark.parametrize("fault", ["frozen", "restarted", "flushed"])

@@ -3,7 +3,7 @@
 const TIERS = { pool: "Pool", ram: "RAM", disk: "Disk", file: "Slot file", upstream: "Upstream" };
 const CAUSES = {
   new_text: ["New text", "The next part of a cached prompt"],
-  first_seen: ["First seen", "Nothing like it had been asked"],
+  first_seen: ["First seen", "This gateway has no record of it"],
   evicted: ["Evicted", "Cached once, then dropped for space"],
   placed_elsewhere: ["Placed elsewhere", "The backend that had it was too busy"],
   no_checkpoint: ["No checkpoint", "Cached, but the model could not resume there"],

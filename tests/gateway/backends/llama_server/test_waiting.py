@@ -1,10 +1,11 @@
 """A turn waits for its conversation while another replica is saving it, and no longer."""
 
+import time
 from types import SimpleNamespace
 
 from engine.protocol.blocks import chain, root_hash
 from engine.protocol.tokens import as_tokens
-from gateway.backends.attempt import Placement, Ticket
+from gateway.backends.attempt import Candidate, Ticket
 from gateway.backends.backend import Backend
 from gateway.backends.llama_server.slots import Slots
 from gateway.backends.profile import Profile
@@ -25,8 +26,9 @@ def waits(then, now, *, seen=FIRST_TURN, known=FIRST_TURN, seconds=0):
     slot = SLOTS.holder(0)
     remote_matches = {"identity": RemoteMatches({slot: seen})}
     ticket = Ticket(None, "model", None, None, remote_matches=remote_matches, leased=then)
-    offer = Placement(ticket, BACKEND, SECOND_TURN, {slot: known}, None, 0, started=seconds)
-    return SLOTS.is_saved_elsewhere(offer, now, SYSTEM_PROMPT)
+    ticket.looked_up = time.monotonic() - seconds
+    candidate = Candidate(ticket, BACKEND, SECOND_TURN, {slot: known}, None, 0)
+    return SLOTS.is_saved_elsewhere(candidate, now, SYSTEM_PROMPT)
 
 
 def test_a_turn_waits_for_a_slot_that_is_being_saved_but_not_for_one_that_runs():

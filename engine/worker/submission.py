@@ -1,12 +1,13 @@
 """From a request's body to the jobs that answer it. Runs off the event loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from engine.chat import Chat, Constraints, Turn, json_grammar
+from engine.chat import Constraints, Turn, json_grammar
 from engine.chat.infill import InfillRequest, infill_prompt
-from engine.chat.prompts import Prompts
+from engine.chat.renderer import Renderer
+from engine.core import Task
 from engine.llama.model import Model
 from engine.protocol.blocks import root_hash
 from engine.protocol.errors import ContextOverflowError, Json, RequestError
@@ -33,47 +34,37 @@ MOST_TOKENS_BETWEEN_CHECKPOINTS = 4096
 @dataclass(frozen=True)
 class Submission:
     options: GenerationOptions
-    jobs: list[Job]
+    tasks: list[Task]
     """`options.n` for each prompt."""
     turn: Turn | None = None
+
+    def pinning_its_slot(self) -> "Submission":
+        first, *others = self.tasks
+        pinning = first._replace(job=replace(first.job, pins_slot=True))
+        return replace(self, tasks=[pinning, *others])
 
 
 class Submitter:
     def __init__(self, worker: Worker) -> None:
-        model = worker.loaded.model
-        self.vocabulary = vocabulary = model.vocabulary
-        self.template = worker.loaded.settings.chat_template or model.chat_template or ""
+        model, settings = worker.loaded.model, worker.loaded.settings
+        template = settings.chat_template or model.chat_template or ""
+        self.vocabulary = model.vocabulary
         self.defaults = _model_defaults(model)
-        self.prompts = Prompts(vocabulary, self.template, worker.sizes.context)
-        self.chat = Chat(
-            self.template,
-            bos=vocabulary.text(vocabulary.bos),
-            eos=vocabulary.text(vocabulary.eos),
-            special=vocabulary.special_tokens,
-        )
+        self.renderer = Renderer(template, model.vocabulary, worker.sizes.context)
+        self.prompts = self.renderer.prompts
         self._worker = worker
-        self._gbnf = GrammarProcess(worker.loaded.settings.model)
+        self._gbnf = GrammarProcess(settings.model)
         self._context = worker.sizes.context
 
-    def prepare_turn(self, body: Json) -> Turn:
-        if not self.template:
-            message = "This model has no chat template. Give it one with --chat-template-file."
-            raise RequestError(message, param="messages")
-        match body:
-            case {"messages": list(messages)}:  # quoting and rendering megabytes takes seconds too
-                contents = [m.get("content") for m in messages if isinstance(m, dict)]
-                self.prompts.refuse_if_hopeless(contents, "messages")
-        return self.chat.prepare(body, self.prompts.quote)
-
     def for_chat(self, body: Json, scope: str) -> Submission:
-        options = self._options(body)
-        turn = self.prepare_turn(body)
+        options, turn = self._options(body), self.renderer.turn(body, scope)
         prompt = self.prompts.chat(turn.prompt, scope)
         if len(prompt) >= self._context:
             raise ContextOverflowError(len(prompt), self._context)
-        keep = self._kept_for_chat(body, prompt, scope) if options.truncation == "auto" else None
-        jobs = self._jobs(prompt, options, scope, keep, turn.grammar, turn.visible)
-        return Submission(options, jobs, turn)
+        job = self._job(prompt, body, options, scope)
+        if options.truncation == "auto" and len(prompt) + job.max_tokens > self._context:
+            job = replace(job, keep_on_overflow=self.renderer.system_length(body, prompt, scope))
+        return Submission(options, self._choices(job, options, turn.grammar, turn.visible), turn)
 
     def for_completion(self, body: Json, scope: str) -> Submission:
         options = self._options(body)
@@ -90,55 +81,66 @@ class Submitter:
         options, whole = self._options(body), self.infill_tokens(body)
         must_cut = options.truncation == "auto" and len(whole) >= self._context
         prompt = self.infill_tokens(body, room=self._context * 3 // 4) if must_cut else whole
-        submission = self._for_prompts([prompt], body, options, scope)
-        for job in submission.jobs:
-            job.stats.truncated = must_cut
-        return submission
+        return self._for_prompts([prompt], body, options, scope, is_cut=must_cut)
 
     def infill_tokens(self, body: Json, room: int | None = None) -> Tokens:
         request = InfillRequest.read(body)
         self.prompts.refuse_if_hopeless(request.texts, "prompt")
         return infill_prompt(self.vocabulary, request, room)
 
-    def next_form(self, body: Json, reply: Json, job: Job, scope: str) -> Job | None:
-        """A job for the history as the next turn will render it, if that differs from `job`'s."""
+    def next_turn(self, body: Json, turn: Turn, reply: Json, job: Job, scope: str) -> Job | None:
+        """A job for the history as the next turn will send it, if that differs from `job`'s."""
         try:
-            renderings = self.chat.next_prompts(body, reply, self.prompts.quote)
-            first, second = (self.prompts.chat(text, scope) for text in renderings)
+            tokens = self.renderer.next_history(body, turn, reply, scope)
         except RequestError:
             return None
-        tokens = first[: common_prefix(first, second)]
         if common_prefix(tokens, job.tokens) >= len(job.tokens) - 1 or len(tokens) >= self._context:
             return None
         return Job(job.root, tokens, is_background=True, checkpoints=self._checkpoints(tokens))
 
     def _for_prompts(
-        self, prompts: list[Tokens], body: Json, options: GenerationOptions, scope: str
+        self,
+        prompts: list[Tokens],
+        body: Json,
+        options: GenerationOptions,
+        scope: str,
+        *,
+        is_cut: bool = False,
     ) -> Submission:
         schema = body.get("json_schema")
         grammar = None if schema is None else json_grammar(schema)
-        jobs: list[Job] = []
+        tasks: list[Task] = []
         for prompt in prompts:
             keep = None
             if options.truncation == "auto":
                 keep = kept_tokens(prompt, options.n_keep, self.vocabulary.adds_bos)
-            fitted = fit_prompt(prompt, self._context, keep)
-            for job in self._jobs(fitted, options, scope, keep, grammar):
-                job.choice, job.stats.truncated = len(jobs), len(fitted) < len(prompt)
-                jobs.append(job)
-        return Submission(options, jobs)
+            job = self._job(fit_prompt(prompt, self._context, keep), body, options, scope)
+            is_shorter = is_cut or len(job.prompt) < len(prompt)
+            job = replace(job, choice=len(tasks), keep_on_overflow=keep, is_cut=is_shorter)
+            tasks += self._choices(job, options, grammar)
+        return Submission(options, tasks)
 
-    def _jobs(
-        self,
-        prompt: Tokens,
-        options: GenerationOptions,
-        scope: str,
-        keep: int | None,
-        grammar: str | None,
-        visible: frozenset[int] = frozenset(),
-    ) -> list[Job]:
+    def _job(self, prompt: Tokens, body: Json, options: GenerationOptions, scope: str) -> Job:
         if not len(prompt):
             raise RequestError("prompt: is empty", param="prompt")
+        return Job(
+            root_hash(self._worker.identity, scope, body),
+            prompt,
+            # Past the limit, a reply that never ends would never be stopped by the context.
+            options.max_tokens if options.max_tokens >= 0 else self._context,
+            may_reuse=options.cache_prompt,
+            has_reader=options.stream,
+            is_deterministic=options.deterministic,
+            checkpoints=self._checkpoints(prompt),
+        )
+
+    def _choices(
+        self,
+        first: Job,
+        options: GenerationOptions,
+        grammar: str | None,
+        visible: frozenset[int] = frozenset(),
+    ) -> list[Task]:
         if grammar and options.grammar:
             raise RequestError(
                 "grammar: cannot be combined with a schema or tools", param="grammar"
@@ -146,50 +148,27 @@ class Submitter:
         if options.grammar:
             Grammar(self._gbnf, options.grammar).check()
         constraint = self._constraints.compile(grammar) if grammar else None
-        # Past the limit, a reply that never ends would never be stopped by the context.
-        max_tokens = options.max_tokens if options.max_tokens >= 0 else self._context
-        root = root_hash(self._worker.identity, scope, deterministic=options.deterministic)
-        checkpoints = self._checkpoints(prompt)
-        jobs = []
-        for choice in range(options.n):
+
+        def task(choice: int) -> Task:
             sampler = Sampler(
                 self.vocabulary,
                 options,
-                prompt,
+                first.prompt,
                 context=self._context,
                 choice=choice,
                 constraint=constraint and constraint.copy(),
                 grammar=Grammar(self._gbnf, options.grammar) if options.grammar else None,
             )
-            job = Job(
-                root,
-                prompt,
-                Reply(self.vocabulary, sampler, options, visible) if max_tokens else None,
-                max_tokens,
-                choice=choice,
-                may_reuse=options.cache_prompt,
-                has_reader=options.stream,
-                is_deterministic=options.deterministic,
-                keep_on_overflow=keep,
-                checkpoints=set(checkpoints),
-            )
-            jobs.append(job)
-        return jobs
+            job = replace(first, choice=first.choice + choice)
+            return Task(job, Reply(self.vocabulary, sampler, options, visible))
 
-    def _kept_for_chat(self, body: Json, prompt: Tokens, scope: str) -> int:
-        """The length of the system prompt and the tools."""
-        messages = body["messages"]
-        first = next(
-            (i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), 0
-        )
-        opening = body | {"messages": [*messages[:first], {"role": "user", "content": "\0"}]}
-        return common_prefix(prompt, self.prompts.chat(self.prepare_turn(opening).prompt, scope))
+        return [*map(task, range(options.n))]
 
-    def _checkpoints(self, prompt: Tokens) -> set[int]:
+    def _checkpoints(self, prompt: Tokens) -> frozenset[int]:
         """Message boundaries, spaced so that checkpoints cost a few times the blocks at most."""
         footprint = self._worker.footprint
-        if not (self._worker.is_stateful and self._worker.tiers.is_enabled):
-            return set()
+        if not (self._worker.is_stateful and self._worker.tiers.stores):
+            return frozenset()
         longest = MOST_TOKENS_BETWEEN_CHECKPOINTS
         spacing = min(longest, footprint.state_bytes // max(1, footprint.cell_bytes) // 4)
         boundaries = self.prompts.boundaries(prompt)
@@ -201,15 +180,13 @@ class Submitter:
             if position >= next_allowed:
                 chosen.add(position)
                 next_allowed = position + max(FIRST_CHECKPOINT_TOKENS, spacing)
-        return chosen
+        return frozenset(chosen)
 
     def _options(self, body: Json) -> GenerationOptions:
         for field in UNSUPPORTED:
             if body.get(field):
                 raise RequestError(f"{field}: the engine does not support it", param=field)
-        return GenerationOptions.read(
-            self.defaults | {k: v for k, v in body.items() if v is not None}
-        )
+        return GenerationOptions.read(self.defaults, body)
 
     @cached_property
     def _constraints(self) -> Constraints:

@@ -1,0 +1,56 @@
+"""Changes to the KV pool, as plain records. The pool notes them, and `KvMover` makes them."""
+
+from typing import NamedTuple
+
+from engine.cache.stores.catalog import Entry
+from engine.cache.tiers import Stored
+from engine.protocol.blocks import BlockHash
+from engine.protocol.tokens import Tokens
+
+
+class Share(NamedTuple):
+    source: int
+    target: int
+    length: int
+
+
+class CopyState(NamedTuple):
+    """Of the window and recurrent layers."""
+
+    source: int
+    target: int
+
+
+class Truncate(NamedTuple):
+    slot: int
+    length: int
+
+
+class Save(NamedTuple):
+    """Copy a slot that begins with `tokens` to the tiers: their blocks, a checkpoint, or both."""
+
+    slot: int
+    root: BlockHash
+    tokens: Tokens
+    blocks: bool
+    checkpoint: bool
+
+
+Operation = Share | CopyState | Truncate | Save
+
+
+class Restore(NamedTuple):
+    """Add stored blocks to a slot that ends at `start`, and then load the checkpoint."""
+
+    slot: int
+    start: int
+    blocks: list[Stored]
+    checkpoint: Entry | None
+
+
+class Restored(NamedTuple):
+    tiers: list[str]
+    """Where each block came from. There are fewer than were asked for if the time ran out."""
+    is_complete: bool = False
+    has_failed: bool = False
+    """An entry would not load. It is forgotten, so a second attempt takes another way."""
