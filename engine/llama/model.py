@@ -28,6 +28,20 @@ class Model:
             raise StartupError(f"cannot load {path}: {library.take_error()}")
         self.handle = handle
         self.vocabulary = Vocabulary(handle)
+        self.trained_context: int = llama.llama_model_n_ctx_train(handle)
+        self.weight_bytes: int = llama.llama_model_size(handle)
+        self.parameters: int = llama.llama_model_n_params(handle)
+        self.layers: int = llama.llama_model_n_layer(handle)
+        self.width: int = llama.llama_model_n_embd_out(handle)
+        self.window: int = llama.llama_model_n_swa(handle)
+        """The length of the sliding window, or 0."""
+        is_hybrid = llama.llama_model_is_hybrid(handle)
+        self.is_recurrent: bool = is_hybrid or llama.llama_model_is_recurrent(handle)
+        """Whether any layer folds the past into a state, which cannot be rewound."""
+        pooling = int(self.architecture_value("pooling_type") or llama.LLAMA_POOLING_TYPE_NONE)
+        self.is_embedding = llama.LLAMA_POOLING_TYPE_NONE < pooling < llama.LLAMA_POOLING_TYPE_RANK
+        key = "tokenizer.chat_template"  # one that is meant for tools does plain chat too
+        self.chat_template = self.metadata(f"{key}.tool_use") or self.metadata(key)
 
     def close(self) -> None:
         llama.llama_model_free(self.handle)
@@ -42,45 +56,3 @@ class Model:
 
     def architecture_value(self, key: str) -> str | None:
         return self.metadata(f"{self.metadata('general.architecture')}.{key}")
-
-    @property
-    def chat_template(self) -> str | None:
-        """The template for tools where there is a separate one, since it does plain chat too."""
-        key = "tokenizer.chat_template"
-        return self.metadata(f"{key}.tool_use") or self.metadata(key)
-
-    @property
-    def trained_context(self) -> int:
-        return int(llama.llama_model_n_ctx_train(self.handle))
-
-    @property
-    def weight_bytes(self) -> int:
-        return int(llama.llama_model_size(self.handle))
-
-    @property
-    def parameters(self) -> int:
-        return int(llama.llama_model_n_params(self.handle))
-
-    @property
-    def layers(self) -> int:
-        return int(llama.llama_model_n_layer(self.handle))
-
-    @property
-    def width(self) -> int:
-        return int(llama.llama_model_n_embd_out(self.handle))
-
-    @property
-    def window(self) -> int:
-        """The length of the sliding window, or 0."""
-        return int(llama.llama_model_n_swa(self.handle))
-
-    @property
-    def is_recurrent(self) -> bool:
-        """Whether any layer folds the past into a state, which cannot be rewound."""
-        handle = self.handle
-        return bool(llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle))
-
-    @property
-    def is_embedding(self) -> bool:
-        pooling = int(self.architecture_value("pooling_type") or llama.LLAMA_POOLING_TYPE_NONE)
-        return llama.LLAMA_POOLING_TYPE_NONE < pooling < llama.LLAMA_POOLING_TYPE_RANK

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 
 from aiohttp import web
 
@@ -35,27 +36,16 @@ class Generation:
         self._submitter = submitter
 
     def routes(self) -> list[web.RouteDef]:
+        submitter = self._submitter
         return [
-            web.post("/v1/chat/completions", self.chat),
-            web.post("/v1/completions", self.text),
-            web.post("/completion", self.native),
-            web.post("/infill", self.infill),
+            web.post("/v1/chat/completions", partial(self._answer, submitter.for_chat, ChatShape)),
+            web.post("/v1/completions", partial(self._answer, submitter.for_completion, TextShape)),
+            web.post("/completion", partial(self._answer, submitter.for_completion, NativeShape)),
+            web.post("/infill", partial(self._answer, submitter.for_infill, NativeShape)),
         ]
 
-    async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, self._submitter.for_chat, ChatShape)
-
-    async def text(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, self._submitter.for_completion, TextShape)
-
-    async def native(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, self._submitter.for_completion, NativeShape)
-
-    async def infill(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, self._submitter.for_infill, NativeShape)
-
     async def _answer(
-        self, request: web.Request, submit: Callable[[Json, str], Submission], kind: type[Shape]
+        self, submit: Callable[[Json, str], Submission], kind: type[Shape], request: web.Request
     ) -> web.StreamResponse:
         body, scope = await read_json(request), request.headers.get(SCOPE_HEADER, "")
         submission = await asyncio.to_thread(submit, body, scope)
@@ -82,9 +72,8 @@ class Generation:
         except ConnectionError:
             return stream  # the reader left, and a write noticed before the handler was cancelled
         if isinstance(shape, ChatShape) and shape.is_complete:
-            asyncio.get_running_loop().run_in_executor(
-                None, self._prepare_next_turn, shape, body, scope
-            )
+            prepare = partial(self._prepare_next_turn, shape, body, scope)
+            asyncio.get_running_loop().run_in_executor(None, prepare)
         return stream if stream.prepared else json_response(shape.whole())
 
     async def _run(self, shape: Shape) -> AsyncGenerator[Reports, None]:

@@ -13,7 +13,6 @@ from engine.llama import library
 from engine.protocol.errors import Json
 from engine.protocol.options import Fields, GenerationOptions
 from engine.protocol.settings import SCOPE_HEADER
-from engine.protocol.tokens import Tokens
 from engine.protocol.web import json_response, read_json
 from engine.worker.loading import Loaded
 from engine.worker.submission import Submitter, split_prompts
@@ -66,7 +65,7 @@ def tokenizer_routes(loaded: Loaded, prompts: Prompts) -> list[web.RouteDef]:
         except UnicodeDecodeError:
             return {"id": token, "piece": list(piece)}
 
-    def tokenize(body: Json) -> Json:
+    def tokenize(body: Json, _: str) -> Json:
         asked = TokenizeRequest.read(body)
         tokens = prompts.raw(
             asked.content,
@@ -76,7 +75,7 @@ def tokenizer_routes(loaded: Loaded, prompts: Prompts) -> list[web.RouteDef]:
         ).tolist()
         return {"tokens": [*map(describe, tokens)] if asked.with_pieces else tokens}
 
-    def detokenize(body: Json) -> Json:
+    def detokenize(body: Json, _: str) -> Json:
         tokens = prompts.raw(DetokenizeRequest.read(body).tokens, "tokens", add_special=False)
         return {"content": vocabulary.detokenize(tokens)}
 
@@ -86,9 +85,13 @@ def tokenizer_routes(loaded: Loaded, prompts: Prompts) -> list[web.RouteDef]:
     ]
 
 
-def in_thread(answer: Callable[[Json], Json]) -> Handler:
+def in_thread(answer: Callable[[Json, str], Json | bytes]) -> Handler:
+    """`answer` is given the body and the scope."""
+
     async def handle(request: web.Request) -> web.Response:
-        return json_response(await asyncio.to_thread(answer, await read_json(request)))
+        body, scope = await read_json(request), request.headers.get(SCOPE_HEADER, "")
+        result = await asyncio.to_thread(answer, body, scope)
+        return web.Response(body=result) if isinstance(result, bytes) else json_response(result)
 
     return handle
 
@@ -101,33 +104,27 @@ class Inspection:
     def routes(self) -> list[web.RouteDef]:
         return [
             *tokenizer_routes(self._worker.loaded, self._submitter.prompts),
-            web.post("/apply-template", self.apply_template),
-            web.post("/prompt-tokens", self.prompt_tokens),
+            web.post("/apply-template", in_thread(self._apply_template)),
+            web.post("/prompt-tokens", in_thread(self._prompt_tokens)),
             web.get("/props", self.props),
             web.get("/slots", self.slots),
             web.get("/statistics", self.statistics),
         ]
 
-    async def apply_template(self, request: web.Request) -> web.Response:
-        body, scope = await read_json(request), request.headers.get(SCOPE_HEADER, "")
-        turn = await asyncio.to_thread(self._submitter.renderer.turn, body, scope, max_age=0)
-        return json_response({"prompt": self._submitter.prompts.unquote(turn.prompt)})
+    def _apply_template(self, body: Json, scope: str) -> Json:
+        turn = self._submitter.renderer.turn(body, scope, max_age=0)
+        return {"prompt": self._submitter.prompts.unquote(turn.prompt)}
 
-    async def prompt_tokens(self, request: web.Request) -> web.Response:
+    def _prompt_tokens(self, body: Json, scope: str) -> bytes:
         """The tokens of a chat or a completion in one call, as little-endian 32-bit integers."""
-        body, scope = await read_json(request), request.headers.get(SCOPE_HEADER, "")
-        prompts = self._submitter.prompts
-
-        def tokenize() -> Tokens:
-            if "messages" in body:
-                return self._submitter.renderer.tokens(body, scope, LONGEST_REPLY_SECONDS)
-            if "input_prefix" in body:
-                return self._submitter.infill_tokens(body)
-            return prompts.completion(
-                split_prompts(body.get("prompt"))[0], scope, may_truncate=False
-            )
-
-        return web.Response(body=(await asyncio.to_thread(tokenize)).astype("<i4").tobytes())
+        if "messages" in body:
+            tokens = self._submitter.renderer.tokens(body, scope, LONGEST_REPLY_SECONDS)
+        elif "input_prefix" in body:
+            tokens = self._submitter.infill_tokens(body)
+        else:
+            text = split_prompts(body.get("prompt"))[0]
+            tokens = self._submitter.prompts.completion(text, scope, may_truncate=False)
+        return tokens.astype("<i4").tobytes()
 
     async def props(self, _: web.Request) -> web.Response:
         worker, chat = self._worker, self._submitter.renderer.chat

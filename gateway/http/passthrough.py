@@ -35,10 +35,8 @@ class Passthrough:
             fields = await _fields(request)
             if forbidden := FORBIDDEN_FIELDS & fields.keys():
                 raise RequestError(f"{min(forbidden)}: may not be set", param=min(forbidden))
-            call, response = (
-                Call(request.path, {"model": fields.get("model")}),
-                web.StreamResponse(),
-            )
+            call = Call(request.path, {"model": fields.get("model")})
+            response = web.StreamResponse()
 
             async def relay(attempt: Attempt) -> None:
                 entry.attempt = attempt

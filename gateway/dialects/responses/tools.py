@@ -58,10 +58,7 @@ def offers(tools: Iterable[Tool], namespace: str | None = None) -> Iterator[tupl
     for tool in tools:
         if tool.type == "namespace":
             yield from offers(tool.tools, tool.name)
-        elif tool.type in ("function", "custom") or (tool.type, tool.execution) == (
-            SEARCH,
-            "client",
-        ):
+        elif tool.type in CALL_TYPES and (tool.type != SEARCH or tool.execution == "client"):
             name = function_name(tool.name or SEARCH, namespace)
             yield name, Offer(CALL_TYPES[tool.type], tool.name, namespace, _definition(name, tool))
 
