@@ -16,14 +16,10 @@ from gateway.backends.attempt import Attempt, Candidate
 from gateway.backends.backend import Backend
 from gateway.backends.tokenizers import Tokenizer
 from gateway.request.calls import Call
+from gateway.request.template_rules import TemplateRules
 from gateway.state.fingerprint import Fingerprint
 from gateway.state.index import Holder, Matches
 from gateway.state.opening import State
-
-LATE_SYSTEM_CHAT = [
-    {"role": role, "content": f"probe{number}"}
-    for number, role in enumerate(("system", "user", "assistant", "user", "system"))
-]
 
 
 class PlaceAgainError(Exception):
@@ -39,7 +35,7 @@ class Surroundings:
 
 
 class Driver:
-    takes_late_system = True
+    template_rules = TemplateRules()
     embeds = False
     is_loaded = True
     tokenizer: Tokenizer | None = None
@@ -202,12 +198,3 @@ class Driver:
             return {"is_busy": False, "tokens": len(blocks) * BLOCK_TOKENS}
 
         return {"slots": [*map(slot, numbers)]}
-
-
-async def takes_late_system(backend: Backend) -> bool:
-    """Templates refuse such a message, drop it, or move it to the top."""
-    try:
-        prompt = (await backend.post("/apply-template", {"messages": LATE_SYSTEM_CHAT}))["prompt"]
-    except RequestError:
-        return False
-    return bool(prompt.find("probe4") > prompt.find("probe3"))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -22,6 +22,15 @@ class Dialect(ABC):
     def __init__(self, body: Json) -> None:
         """Raises RequestError, naming the field, if `body` is not of this dialect."""
         self.body = body
+
+    @classmethod
+    async def open(cls, body: Json, request: web.Request) -> Self:
+        """For a dialect whose requests may refer to earlier ones."""
+        return cls(body)
+
+    async def close(self) -> None:
+        """Called once the reply is whole, before the client is sent its end."""
+        return
 
     @abstractmethod
     def call(self) -> Call: ...

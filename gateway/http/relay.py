@@ -42,7 +42,7 @@ class Relay:
 
     async def serve(self, kind: type[Dialect], request: web.Request) -> web.StreamResponse:
         with self._journal.entry(request[USER], request.path) as entry:
-            dialect = kind(await read_json(request))
+            dialect = await kind.open(await read_json(request), request)
             call = dialect.call()
             responder = Responder(request, dialect)
             responder.headers["X-Request-Id"] = entry.id
@@ -52,6 +52,7 @@ class Relay:
                     entry.ticket = ticket = await self._intake.ticket(request[USER], call)
                     forward = partial(self._forward, responder=responder, entry=entry)
                     await self._retries.run(ticket, forward, lambda: responder.has_sent_chunks)
+                await dialect.close()
                 return await responder.end()
             except RequestError as error:
                 entry.status = error.status

@@ -66,7 +66,9 @@ class Intake:
         return call, model, self._registry.eligible(user, model, call)
 
     def for_template(self, call: Call, backends: list[Backend]) -> Call:
-        is_refused = not all(backend.driver.takes_late_system for backend in backends)
+        is_refused = not all(
+            backend.driver.template_rules.takes_late_system for backend in backends
+        )
         if call.path == calls.CHAT and is_refused and self._settings.rewrite_late_system:
             return rewrites.inline_late_system(call)
         return call

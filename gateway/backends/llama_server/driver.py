@@ -14,7 +14,7 @@ from gateway.backends.affinity import Affinity
 from gateway.backends.attempt import Attempt, Candidate
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
-from gateway.backends.driver import Driver, PlaceAgainError, Surroundings, takes_late_system
+from gateway.backends.driver import Driver, PlaceAgainError, Surroundings
 from gateway.backends.llama_server import advice
 from gateway.backends.llama_server.abandoned import if_abandoned
 from gateway.backends.llama_server.examination import Examination
@@ -26,6 +26,7 @@ from gateway.backends.llama_server.slot_files import PREAMBLE, Outgrown, SlotFil
 from gateway.backends.llama_server.slots import SlotLease, Slots
 from gateway.backends.tokenizers import SegmentTokenizer
 from gateway.request.calls import AUDIO, Call
+from gateway.request.template_rules import try_template
 from gateway.state.fingerprint import Fingerprint
 from gateway.state.index import Holder, Matches
 
@@ -62,7 +63,7 @@ class LlamaServerDriver(Driver):
         for slot in self.slots.numbers if self._names_slots else ():
             await self.slots.recall(slot)
             await self._files.recall(slot, await self.slots.rotation(slot), outdated)
-        self.takes_late_system = await takes_late_system(self.backend)
+        self.template_rules = await try_template(self.backend.post)
 
     def refusal(self, user: User, call: Call) -> RequestError | None:
         server, presence = self.server, self.ledger.presence

@@ -15,10 +15,11 @@ from engine.protocol.machine import size_in_words
 from gateway.backends.attempt import Attempt, Candidate
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
-from gateway.backends.driver import Driver, Surroundings, takes_late_system
+from gateway.backends.driver import Driver, Surroundings
 from gateway.backends.load import ASSUMED_SPEED
 from gateway.backends.tokenizers import WorkerTokenizer
 from gateway.request.calls import EMBEDDINGS, Call
+from gateway.request.template_rules import try_template
 
 TIERS = ("pool", "ram", "disk")
 # Once a worker has this much prefill ahead, long prompts stay in the queue, where order is fair.
@@ -40,7 +41,7 @@ class WorkerDriver(Driver):
     async def probe(self) -> None:
         await super().probe()
         if "completion" in self.backend.capabilities:
-            self.takes_late_system = await takes_late_system(self.backend)
+            self.template_rules = await try_template(self.backend.post)
 
     def keep_watching(self, on_lost: Callable[[], None]) -> None:
         if "completion" in self.backend.capabilities and (not self._feed or self._feed.done()):
