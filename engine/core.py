@@ -44,6 +44,8 @@ class EngineCore:
         self._send()
 
     def step(self) -> None:
+        if self.scheduler.waiting:  # looking a job up can take long
+            self._send()
         plan = self.scheduler.schedule(time.perf_counter())
         self._send(plan.reports)
         results = self._execute(plan)

@@ -19,7 +19,7 @@ class KvMover:
         self._context = context
         self._tiers = tiers
         self._checkpoints: dict[int, bytes | memoryview] = {}
-        """Of the slots that are being restored. Read first, so that no eviction can lose one."""
+        """Of the slots that are being restored. Read before the blocks, and loaded after them."""
 
     def apply(self, operation: Operation) -> None:
         context = self._context
@@ -71,7 +71,6 @@ class KvMover:
             if checkpoint:
                 state = self._checkpoints.pop(slot)
                 self._require(checkpoint, self._context.load_state(slot, state))
-                self._tiers.touch([checkpoint], start)
         except _UnloadableError:
             return Restored(tiers, has_failed=True)
         return Restored(tiers, is_complete=True)

@@ -73,6 +73,9 @@ class PrefixCache:
 
     def acquire(self, root: BlockHash, hit: Hit) -> Slot:
         """A slot with the hit's shared tokens in it. There must be one that is not busy."""
+        # First of all, or the saves that make room for the hit would push it out of the tiers.
+        if stored := [*(block.entry for block in hit.blocks), *filter(None, [hit.checkpoint])]:
+            self._tiers.touch(stored, hit.length)
         source = hit.source if hit.shared else None
         if source and _continues(source, hit.shared):
             slot = source

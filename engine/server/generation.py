@@ -2,8 +2,9 @@
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 
 from aiohttp import web
@@ -19,6 +20,7 @@ from engine.server.mailbox import Mailbox
 from engine.server.shapes.base import Shape
 from engine.server.shapes.native import NativeShape
 from engine.server.shapes.openai import ChatShape, TextShape
+from engine.worker.loop import MAX_BACKGROUND_JOBS
 from engine.worker.submission import Submission, Submitter
 from engine.worker.worker import Worker
 
@@ -34,6 +36,8 @@ class Generation:
         self._requests = requests
         self._worker = worker
         self._submitter = submitter
+        self._replying = 0
+        self._look_aheads = deque[Callable[[], None]](maxlen=MAX_BACKGROUND_JOBS)
 
     def routes(self) -> list[web.RouteDef]:
         submitter = self._submitter
@@ -72,8 +76,9 @@ class Generation:
         except ConnectionError:
             return stream  # the reader left, and a write noticed before the handler was cancelled
         if isinstance(shape, ChatShape) and shape.is_complete:
-            prepare = partial(self._prepare_next_turn, shape, body, scope)
-            asyncio.get_running_loop().run_in_executor(None, prepare)
+            self._look_aheads.append(partial(self._prepare_next_turn, shape, body, scope))
+        if self._look_aheads and not self._replying:
+            asyncio.get_running_loop().run_in_executor(None, self._look_ahead)
         return stream if stream.prepared else json_response(shape.whole())
 
     async def _run(self, shape: Shape) -> AsyncGenerator[Reports, None]:
@@ -88,6 +93,7 @@ class Generation:
                 mailbox.post((job, report))
 
         self._worker.loop.submit([task._replace(report=post) for task in shape.tasks])
+        self._replying += 1
         try:
             while not shape.is_complete:
                 reports: Reports = []
@@ -97,8 +103,15 @@ class Generation:
                     reports.append((job, report))
                 yield reports
         finally:
+            self._replying -= 1
             if not shape.is_complete:
                 self._worker.loop.cancel(shape.jobs)
+
+    def _look_ahead(self) -> None:
+        """Only while no reply is running, since it competes with the decode thread."""
+        with suppress(IndexError):
+            while not self._replying:
+                self._look_aheads.popleft()()
 
     def _prepare_next_turn(self, shape: ChatShape, body: Json, scope: str) -> None:
         job = shape.jobs[0]

@@ -48,7 +48,7 @@ class Dispatcher:
     async def admit(self, ticket: Ticket) -> AsyncIterator[None]:
         """Fingerprint the request, look it up and check the key's limits, in one round trip."""
         user, call = ticket.user, ticket.call
-        self._check_room(ticket)
+        await self._check_room(ticket)
         backends = self._registry.eligible(user, ticket.model, call)
         await self._fingerprint(ticket, backends)
         async with AsyncExitStack() as stack:
@@ -57,7 +57,7 @@ class Dispatcher:
                 self._quotas.check_allowance(user),
                 *self._inquiries(ticket, backends),
             )
-            self._check_room(ticket)
+            await self._check_room(ticket)
             yield
 
     @asynccontextmanager
@@ -101,6 +101,7 @@ class Dispatcher:
                     backends = self._reachable(ticket)
                     if candidate := router.route(ticket, backends):
                         self._placings[ticket].set_result(self._start(candidate, backends))
+                        self._fleet.changed.set()  # a pass sees only the head of each line
                 except Exception as error:  # which is that request's, and must not stop the loop
                     self.queue.remove(ticket.user, ticket)
                     self._placings[ticket].set_exception(error)
@@ -189,11 +190,12 @@ class Dispatcher:
 
     # What is known of a request before it is placed.
 
-    def _check_room(self, ticket: Ticket) -> None:
+    async def _check_room(self, ticket: Ticket) -> None:
         # Whoever filled the queue is refused first. The others get as much room again.
-        waiting = len(self.queue)
-        if waiting >= self._max_queue * (1 if self.queue.waiting(ticket.user) else 2):
-            raise RequestError("Too many requests are waiting.", status=503, retry_after=1)
+        while len(self.queue) >= self._max_queue * (1 if self.queue.waiting(ticket.user) else 2):
+            if not self._fleet.changed.is_set():
+                raise RequestError("Too many requests are waiting.", status=503, retry_after=1)
+            await asyncio.sleep(0)  # the pass that is due may start those ahead
 
     def _backends(self, ticket: Ticket) -> list[Backend]:
         return self._registry.of(ticket.user).get(ticket.model, [])
