@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from bench import overhead, replay, restart, scaling, tools, upstreams, workloads
+from bench import heuristics, overhead, replay, restart, scaling, tools, upstreams, workloads
 from gateway.backends.worker.supervisor import fetch_model
 
 
@@ -18,6 +18,7 @@ def main() -> None:
         "upstreams": upstreams.table,
         "overhead": overhead.table,
         "scaling": scaling.table,
+        "heuristics": heuristics.table,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join([*traffic, *others])}")

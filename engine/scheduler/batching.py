@@ -39,8 +39,7 @@ class Batcher:
         jobs = [job for job in running if job.is_decoding]
         if not (jobs and self._proposer):
             return [(job, job.run(1)) for job in jobs]
-        busy = min(sum(job.position for job in running), self._pool.used_cells)
-        room = min(self._limits.batch // 2, self._pool.capacity - busy) - len(jobs)
+        room = min(self._limits.batch // 2, self._spare_cells(running)) - len(jobs)
         drafts = self._proposer.propose([*map(self._ongoing, jobs)], room)
         return [(job, _drafted(job.run(1), draft)) for job, draft in zip(jobs, drafts, strict=True)]
 
@@ -61,7 +60,9 @@ class Batcher:
         if not (first.stats.computed or first.is_background) and first.pending <= 2 * budget:
             budget = max(budget, min(first.pending, room))  # a short prompt is not worth splitting
         shares = chunks.share_out([job.until_checkpoint for job in jobs], budget, room)
-        return [(job, job.run(share)) for job, share in zip(jobs, shares, strict=True) if share]
+        batch = [(job, job.run(share)) for job, share in zip(jobs, shares, strict=True) if share]
+        room = min(room, self._spare_cells(running) - taken)
+        return self._with_openings(batch, room, company=len(running))
 
     def observe(self, batch: Sequence[tuple[Job, Run]], seconds: float) -> None:
         is_decode = all(job.is_decoding for job, _ in batch)
@@ -69,6 +70,20 @@ class Batcher:
             self._proposer.observe([run for _, run in batch], seconds, is_decode=is_decode)
         if not is_decode and size(batch) >= chunks.TILE:
             self._speed.observe(size(batch), seconds)
+
+    def _with_openings(self, batch: Batch, room: int, company: int) -> Batch:
+        """A draft of its reply's first tokens goes behind each prompt that the batch completes."""
+        if not (self._proposer and (speed := self._speed.tokens_per_second)):
+            return batch
+        for index, (job, run) in enumerate(batch):
+            if run.outputs and not job.stats.generated and len(job.tokens) not in job.checkpoints:
+                draft = self._proposer.open(self._ongoing(job), room - size(batch), company, speed)
+                batch[index] = job, _drafted(run, draft)
+        return batch
+
+    def _spare_cells(self, running: Sequence[Job]) -> int:
+        busy = min(sum(job.position for job in running), self._pool.used_cells)
+        return self._pool.capacity - busy
 
     def _ongoing(self, job: Job) -> Ongoing:
         most = min(job.tokens_left, self._limits.context - len(job.tokens)) - 1

@@ -23,6 +23,7 @@ class Guess(NamedTuple):
 
     position: int
     matched: int
+    is_opening: bool = False
 
 
 class Draftable(NamedTuple):
@@ -33,29 +34,35 @@ class Draftable(NamedTuple):
 
 class Drafter:
     def __init__(self) -> None:
-        # How often a match of each length foretold the next token. Longer ones do so more often.
-        self._rates = [n / (n + 3) for n in range(LONGEST_MATCH + 1)]
-        self._tries = [4.0] * (LONGEST_MATCH + 1)
+        # How often a match of each length foretold the next token, within a reply and at its
+        # opening. Longer ones do so more often.
+        self._rates = [[n / (n + 3) for n in range(LONGEST_MATCH + 1)] for _ in range(2)]
+        self._tries = [[4.0] * (LONGEST_MATCH + 1) for _ in range(2)]
+
+    def open(self, prompt: Tokens) -> Guess | None:
+        guess = _longest_match(prompt)
+        return guess and guess._replace(is_opening=True)
 
     def follow(self, guess: Guess | None, tokens: Tokens) -> Guess | None:
         """Score `guess` against the newest token, drafted or not, and make the next guess."""
         if guess:
             is_right = tokens.item(guess.position) == tokens.item(-1)
-            rates, tries = self._rates, self._tries
+            rates, tries = self._rates[guess.is_opening], self._tries[guess.is_opening]
             tries[guess.matched] = MEMORY * tries[guess.matched] + 1
             rates[guess.matched] += (is_right - rates[guess.matched]) / tries[guess.matched]
             if is_right and guess.matched == LONGEST_MATCH:
                 return Guess(guess.position + 1, LONGEST_MATCH)
         return _longest_match(tokens)
 
-    def chances(self, reply: Draftable) -> list[float]:
+    def chances(self, reply: Draftable, least: float = LEAST_CHANCE) -> list[float]:
         """For each token of the draft, the chance that it and all before it are right."""
         guess, chances, chance = reply.guess, [], 1.0
         if guess is None:
             return []
         for step in range(min(reply.most, LONGEST_DRAFT)):
-            chance *= self._rates[min(guess.matched + step, LONGEST_MATCH)]
-            if chance < LEAST_CHANCE:
+            rates = self._rates[guess.is_opening and not step]
+            chance *= rates[min(guess.matched + step, LONGEST_MATCH)]
+            if chance < least:
                 break
             chances.append(chance)
         return chances

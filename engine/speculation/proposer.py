@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from engine.protocol.tokens import Run, Tokens
 from engine.speculation.costs import DecodeCost
-from engine.speculation.ngrams import Draftable, Drafter, Guess, draft
+from engine.speculation.ngrams import LEAST_CHANCE, Draftable, Drafter, Guess, draft
 from engine.speculation.steady import SteadyDrafts
 
 
@@ -34,6 +34,14 @@ class Proposer:
             draft(self._guesses.get(reply.slot), reply.tokens, length)
             for reply, length in zip(replies, lengths, strict=True)
         ]
+
+    def open(self, reply: Ongoing, room: int, company: int, prefill_speed: float) -> Tokens:
+        """A draft to go behind the prompt, where a token costs far less than in a decode step."""
+        guess = self._guesses[reply.slot] = self._drafter.open(reply.tokens)
+        later = self._cost.predict(company, company * len(reply.tokens)) / company
+        break_even = max(LEAST_CHANCE, 1 / prefill_speed / later)
+        chances = self._drafter.chances(Draftable(guess, len(reply.tokens), reply.most), break_even)
+        return draft(guess, reply.tokens, min(len(chances), room))
 
     def extend(self, slot: int, tokens: Tokens) -> None:
         """The reply in that slot has grown by the last of `tokens`."""

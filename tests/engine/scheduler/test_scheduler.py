@@ -128,6 +128,16 @@ def test_every_reply_is_that_of_its_own_prompt_in_a_crowded_pool(requests, is_st
     assert all(engine.slots[s.id] == s.tokens.tolist() for s in engine.scheduler.pool.slots)
 
 
+def test_a_reply_s_first_tokens_are_drafted_behind_its_prompt():
+    engine = StandIn(drafts=True)
+    engine.add(range(1000), max_tokens=20)
+    engine.drain()  # which measures how much cheaper a token is in a prompt than in a reply
+    job = engine.add([0] * 100, max_tokens=20)
+    [(_, run)] = engine.step().batch
+    assert len(run.tokens) > 100 and job.stats.computed <= 100
+    assert engine.reply(job) == [0] * run.outputs
+
+
 def test_a_follower_waits_for_the_prefix_that_a_leader_is_computing():
     engine = StandIn()
     leader, follower = (engine.add([*range(300), last]) for last in (1, 2))
