@@ -4,30 +4,46 @@ import re
 from collections.abc import Mapping
 
 from engine.chat.arguments.plain_json import read_string
+from engine.chat.arguments.values import Around
 from engine.chat.deltas import Deltas
 from engine.chat.formats import ToolFormat, steps
 from engine.chat.request import TOOL_NAME
 from engine.chat.scanner import SPACE, MalformedError, Reading, Scanner, words
 from engine.protocol.errors import Json
 
-CALL_ID = re.compile(r"[\w-]+")
+USUAL_MEMBERS = {
+    "name": "name",
+    "arguments": "arguments",
+    "parameters": "arguments",
+    "id": "id",
+    "type": "id",
+}
+CALL_ID = re.compile(r"[\w.:-]+")
+
+
+def around_arguments(spec: ToolFormat) -> Around:
+    before, _, after = spec.call.partition("$arguments")
+    return Around(" ".join(steps(before)[::2]), steps(after)[0])
 
 
 def read_calls(
-    scanner: Scanner, deltas: Deltas, spec: ToolFormat, tools: Mapping[str, Json]
+    scanner: Scanner, deltas: Deltas, spec: ToolFormat, tools: Mapping[str, Json], lead: str = ""
 ) -> Reading[None]:
     """Read the calls that begin here. Text that turns out not to be one becomes content."""
     scanner.settle()
+    opening = "".join(words(steps(spec.call.replace("$object", "{"))[0])[:1])
     try:
-        yield from scanner.expect(spec.begin)
+        yield from scanner.expect(f"{lead} {spec.begin}")
         while True:
             yield from _Call(scanner, deltas, spec, tools).read()
-            ended = bool(spec.end) and (yield from scanner.accept(spec.end))
-            if not ended:
-                yield from scanner.accept(spec.between)
+            is_joined = bool(words(spec.between)) and (yield from scanner.follows(spec.between))
+            yield from scanner.accept(spec.between if is_joined else "")
+            is_next = bool(opening) and (yield from scanner.follows(opening))
+            if not (is_joined or is_next):
+                yield from scanner.accept(spec.end)
             yield from scanner.span(SPACE)
             scanner.settle()
-            if ended or not (yield from scanner.sees(spec.call_opening)):
+            if not (is_joined or is_next):
                 return
     except MalformedError:
         deltas.content(scanner.settle())
@@ -48,7 +64,7 @@ class _Call:
 
     def read(self) -> Reading[None]:
         scanner, shortcut = self._scanner, self._spec.shortcut
-        opening, *rest, closing = steps(self._spec.call)
+        opening, *rest, closing = steps(self._spec.call.replace("$name:$index", "$name"))
         if shortcut and (yield from scanner.sees(shortcut)):
             opening = opening[opening.index(shortcut) :]
         for step in [opening, *rest]:
@@ -56,13 +72,13 @@ class _Call:
                 case "$name":
                     yield from scanner.span(SPACE)
                     self._name = yield from scanner.span(TOOL_NAME)
-                case "$id":
+                    if "$name:$index" in self._spec.call:
+                        self._name = re.sub(r":\d+$", "", self._name)
+                case "$id" | "$index":
                     yield from scanner.span(CALL_ID)
                 case "$arguments":
-                    schema, following = self._tools.get(self._name, {}), words(closing)[:1]
-                    yield from self._spec.arguments.read(
-                        scanner, self._write, schema, "".join(following)
-                    )
+                    schema, around = self._tools.get(self._name, {}), around_arguments(self._spec)
+                    yield from self._spec.arguments.read(scanner, self._write, schema, around)
                 case "$object":
                     yield from self._read_object()
                 case literal:
@@ -73,20 +89,22 @@ class _Call:
         """Models put the members in any order. Arguments that come before the name must wait."""
         scanner = self._scanner
         waiting: list[str] = []
+        roles = USUAL_MEMBERS | dict(re.findall(r'"(\w+)"\s*:\s*"?\$(\w+)', self._spec.envelope))
         yield from scanner.expect("{")
         while True:
             key = yield from read_string(scanner)
             yield from scanner.expect(":")
             yield from scanner.span(SPACE)
-            if key == "name" and not self._name:
+            role = roles.get(key)
+            if role == "name" and not self._announced:
                 self._name = yield from read_string(scanner)
-            elif key in ("arguments", "parameters") and not (waiting or self._announced):
+            elif role == "arguments" and not (waiting or self._announced):
                 write = self._write if self._name else waiting.append
                 if (yield from scanner.sees('"')):  # quoted, as on OpenAI's wire
                     write((yield from read_string(scanner)))
                 else:
-                    yield from self._spec.arguments.read(scanner, write, {}, "")
-            elif key in ("id", "type"):
+                    yield from self._spec.arguments.read(scanner, write, {}, Around())
+            elif role in ("id", "index"):
                 yield from read_string(scanner)
             else:
                 raise MalformedError

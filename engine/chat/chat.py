@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from engine.chat.grammar import reply_grammar
@@ -21,9 +21,18 @@ Quote = Callable[[Any], Any]
 @dataclass(frozen=True)
 class Turn:
     prompt: str  # begins with the BOS token's text, if the template writes it
-    grammar: str | None  # for `Constraints.compile`
-    visible: frozenset[int]  # the special tokens whose text the parser must be fed
     shape: ReplyShape
+    tokens: Mapping[str, int]  # the special tokens in the reply's markers, by their text
+
+    @property
+    def visible(self) -> frozenset[int]:
+        """The special tokens whose text the parser must be fed."""
+        return frozenset(self.tokens.values())
+
+    @cached_property
+    def grammar(self) -> str | None:
+        """For `Constraints.compile`, if the request says what the whole reply must be."""
+        return reply_grammar(self.shape, self.tokens) if self.shape.is_constrained else None
 
     def parser(self) -> ReplyParser:
         return ReplyParser(self.shape)
@@ -34,9 +43,9 @@ class Chat:
 
     def __init__(self, source: str, *, bos: str, eos: str, special: Mapping[str, int]) -> None:
         """`special` has the ids of the vocabulary's control and user-defined tokens, by text."""
-        self._template = ChatTemplate(source, bos=bos, eos=eos)
-        self.supports_tools = self._template.tool_format is not None
-        self.supports_thinking = self._template.thinking is not None
+        self.template = ChatTemplate(source, bos=bos, eos=eos)
+        self.supports_tools = self.template.tool_format is not None
+        self.supports_thinking = self.template.thinking is not None
         self._tokens_in = cache(
             lambda markers: {t: id_ for t, id_ in special.items() if t.strip() and t in markers}
         )
@@ -51,25 +60,27 @@ class Chat:
                 "out, or serve the model with a template that has one (--chat-template-file)",
             )
         prompt, start = self._prompt(request, quote)
+        opening = self.template.thinking.opening if self.template.thinking else ""
+        marker = opening.rstrip()
         shape = ReplyShape(
             start=start,
-            thinking=self._template.thinking,
+            padding=opening.removeprefix(marker) if prompt.endswith(marker) else "",
+            thinking=self.template.thinking,
+            answer=self.template.answer,
             splits_thinking=request.reasoning_format != "none",
-            calls=self._template.tool_format if tools else None,
+            calls=self.template.tool_format if tools else None,
             tools=tools,
             must_call=request.must_call,
             parallel_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
             answer_schema=request.answer_schema(),
         )
-        tokens = self._tokens_in(shape.markers())
-        grammar = reply_grammar(shape, tokens) if shape.is_constrained else None
-        return Turn(prompt, grammar, frozenset(tokens.values()), shape)
+        return Turn(prompt, shape, self._tokens_in(shape.markers()))
 
     def next_opening(self, body: Json, turn: Turn, reply: Json, quote: Quote) -> str:
         """The likely next prompt, up to the first character that is still unknown."""
         content = reply.get("content") or ""
         if body["messages"][-1]["role"] != "assistant" and not reply.get("tool_calls"):
-            after = self._template.after_reply(content != content.strip(), bool(body.get("tools")))
+            after = self.template.after_reply(content != content.strip(), bool(body.get("tools")))
             if after is not None:
                 return f"{turn.prompt}{quote(reply)['content']}{after}"
         request = ChatRequest.read(body)
@@ -101,34 +112,46 @@ class Chat:
         self, prompt: str, prefill: Message, request: ChatRequest, quote: Quote
     ) -> tuple[str, Start]:
         """`prompt`, and then the prefill as the model itself would have written it."""
-        thinking, start = self._template.thinking, self._start_after(prompt)
+        thinking, start = self.template.thinking, self._start_after(prompt)
         quoted = quote(prefill.model_dump())
         reasoning, content = quoted["reasoning_content"], quoted["content"]
-        field = request.continue_final_message
+        answer, field = self.template.answer, request.continue_final_message
+        if thinking and not reasoning and content.lstrip().startswith(thinking.opening.strip()):
+            thought = content.lstrip().removeprefix(thinking.opening.strip()).lstrip("\n")
+            reasoning, closed, content = thought.partition(thinking.closing.strip())
+            if closed:
+                reasoning, content, field = reasoning.rstrip("\n"), content.lstrip("\n"), "content"
+            elif start is not Start.THINKING:
+                return prompt + answer.lead + thinking.opening + reasoning, Start.THINKING
         if not isinstance(field, str):
             field = "content" if content else "reasoning_content"
+        if start is not Start.THINKING and (reasoning or content):
+            prompt += answer.lead
         if thinking is None or start is Start.ANSWERING:
-            return prompt + content, Start.ANSWERING
+            return prompt + answer.opening * bool(content) + content, Start.ANSWERING
+        if start is Start.MAY_THINK and content and not reasoning and thinking.empty:
+            return prompt + thinking.empty + answer.opening + content, Start.ANSWERING
         if start is Start.MAY_THINK and (reasoning or (content and thinking.is_certain)):
             prompt, start = prompt + thinking.opening, Start.THINKING
         if field == "reasoning_content":
             return prompt + reasoning, start
         if start is Start.THINKING:
             prompt += reasoning + thinking.closing
-        return prompt + thinking.before_answer + content, Start.ANSWERING
+        return prompt + answer.opening + content, Start.ANSWERING
 
     def _render(
         self, request: ChatRequest, messages: Sequence[Message], quote: Quote, *, for_reply: bool
     ) -> str:
-        variables = quote(template_variables(self._template, request, messages))
-        return self._template.render(variables | {"add_generation_prompt": for_reply})
+        variables = quote(template_variables(self.template, request, messages))
+        return self.template.render(variables | {"add_generation_prompt": for_reply})
 
     def _start_after(self, prompt: str) -> Start:
-        thinking, ending = self._template.thinking, prompt.rstrip()
+        thinking, ending = self.template.thinking, prompt.rstrip()
         if thinking is None:
             return Start.ANSWERING
-        if ending.endswith(thinking.opening.strip()):
-            return Start.THINKING
-        # With channels, the text that closes thinking is also how every reply begins.
-        closed = ending.endswith(thinking.closing.strip()) and not thinking.before_answer
-        return Start.ANSWERING if closed else Start.MAY_THINK
+        opening, closing = thinking.opening.strip(), thinking.closing.strip()
+        # Where an answer has a header, the text that closes thinking may also begin every reply.
+        is_empty_thought = ending.removesuffix(closing).rstrip().endswith(opening)
+        if ending.endswith(closing) and (is_empty_thought or not self.template.answer.opening):
+            return Start.ANSWERING
+        return Start.THINKING if ending.endswith(opening) else Start.MAY_THINK

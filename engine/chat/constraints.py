@@ -10,12 +10,20 @@ from numpy.typing import NDArray
 from engine.chat import limits
 from engine.protocol.errors import RequestError
 
+# Enough for an object with as many optional properties as a schema may have.
+PARSER_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
+
 
 class Constraint:
     """One reply's position in a grammar."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
+
+    @property
+    def is_complete(self) -> bool:
+        """Or has failed."""
+        return self._matcher.is_stopped() or self._matcher.is_accepting()
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy())
@@ -26,6 +34,10 @@ class Constraint:
         _raise_if_failed(self._matcher)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
         np.putmask(logits, allowed == 0, -np.inf)
+
+    def accept_all(self, tokens: list[int]) -> bool:
+        """Returns whether the grammar allowed them."""
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     def accept(self, token: int) -> None:
         """A token that the mask forbade is reported by the next `mask`."""
@@ -53,11 +65,14 @@ class Constraints:
     def compile(self, grammar: str) -> Constraint:
         if len(grammar) > limits.MAX_GRAMMAR_CHARS:
             raise too_large()
-        brief_errors = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._indexed(), grammar, log_level=0, limits=brief_errors)
+        matcher = LLMatcher(self._indexed(), grammar, log_level=0, limits=PARSER_LIMITS)
         matcher.compute_bitmask()  # some grammars only fail here, and it is better to know now
         _raise_if_failed(matcher)
         return Constraint(matcher)
+
+    def tokens_of(self, text: str) -> list[int]:
+        """As the middle of a reply, and with no special token."""
+        return self._indexed().greedy_tokenize(text)
 
     def _indexed(self) -> LLTokenizer:
         with self._lock:

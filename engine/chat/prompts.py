@@ -25,7 +25,15 @@ class Prompts:
     and then takes the marks out.
     """
 
-    def __init__(self, vocabulary: Vocabulary, template: str, context: int) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        template: str,
+        context: int,
+        frame: str = "",
+        has_headers: bool = False,
+    ) -> None:
+        """`frame` is one rendered message. With `has_headers`, a reply's parts are messages too."""
         self._vocabulary = vocabulary
         self._context = context
         self.ample_characters = max(2**20, context * CHARACTERS_PER_TOKEN_AT_MOST)
@@ -38,8 +46,11 @@ class Prompts:
         ]
         self._control_pattern = _any_of(self._control)
         self._structural_pattern = _any_of(structural)
+        delimiters = [text for text in structural if text in frame]
+        # A model writes its own `<think>` tags, and templates look for them in its replies.
+        self._reply_pattern = _any_of(structural if has_headers else delimiters)
         self._mark, self._split_mark = secrets.token_hex(8), secrets.token_hex(8)
-        self._control_ids = as_tokens(list(self._control.values()))
+        self._boundary_ids = as_tokens([special[text] for text in (*self._control, *delimiters)])
         self._remembered = lru_cache(REMEMBERED_SEGMENTS)(self._segment)
         # The gateway asks for a prompt's tokens just before it sends the prompt.
         self._recent_completion = lru_cache(4)(
@@ -49,8 +60,8 @@ class Prompts:
     def quote(self, value: Any, *, is_reply: bool = False) -> Any:
         if isinstance(value, str):
             text = _break_up(self._control_pattern, value, self._mark)
-            # A model writes its own `<think>` tags, and templates look for them in its replies.
-            return text if is_reply else _break_up(self._structural_pattern, text, self._split_mark)
+            pattern = self._reply_pattern if is_reply else self._structural_pattern
+            return _break_up(pattern, text, self._split_mark)
         if isinstance(value, list | tuple):
             return [self.quote(item, is_reply=is_reply) for item in value]
         if isinstance(value, dict):
@@ -115,8 +126,8 @@ class Prompts:
                 raise ContextOverflowError(count * len(text) // sample, self._context, param)
 
     def boundaries(self, tokens: Tokens) -> list[int]:
-        """The positions of control tokens, which is where messages begin and end."""
-        return [int(at) for at in np.flatnonzero(np.isin(tokens, self._control_ids))]
+        """The positions of the tokens that begin and end messages."""
+        return [int(at) for at in np.flatnonzero(np.isin(tokens, self._boundary_ids))]
 
     def _segments(self, prompt: str) -> Iterator[tuple[str, str]]:
         """Each control token's text with the text after it."""

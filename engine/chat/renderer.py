@@ -33,9 +33,12 @@ class Renderer:
 
     def __init__(self, template: str, vocabulary: Vocabulary, context: int) -> None:
         self.template = template
-        self.prompts = Prompts(vocabulary, template, context)
         bos, eos = vocabulary.text(vocabulary.bos), vocabulary.text(vocabulary.eos)
         self.chat = Chat(template, bos=bos, eos=eos, special=vocabulary.special_tokens)
+        tried = self.chat.template
+        self.prompts = Prompts(
+            vocabulary, template, context, tried.frame, bool(tried.answer.opening)
+        )
         self._recent = LRUCache[bytes, _Rendered](REMEMBERED_BYTES, lambda one: one.size)
         self._lock = threading.Lock()
 
@@ -54,7 +57,7 @@ class Renderer:
                 contents = [m.get("content") for m in messages if isinstance(m, dict)]
                 self.prompts.refuse_if_hopeless(contents, "messages")
         turn = self.chat.prepare(body, self.prompts.quote)
-        size = len(asked) + len(turn.prompt) + len(turn.grammar or "") + ENTRY_OVERHEAD_BYTES
+        size = len(asked) + 2 * len(turn.prompt) + ENTRY_OVERHEAD_BYTES
         with self._lock, suppress(ValueError):  # larger than the whole cache
             self._recent[key] = _Rendered(turn, now, size)
         return turn

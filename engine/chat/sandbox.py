@@ -12,7 +12,7 @@ from datetime import datetime
 from functools import wraps
 from typing import Any, ClassVar, NoReturn
 
-from jinja2 import Template, TemplateError, Undefined, nodes, pass_context
+from jinja2 import ChainableUndefined, Template, TemplateError, Undefined, nodes, pass_context
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
@@ -133,7 +133,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self) -> None:
         extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        super().__init__(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=extensions,
+            undefined=ChainableUndefined,  # as in llama.cpp, whose templates rely on it
+        )
         for name in GROWERS & self.filters.keys():
             self.filters[name] = _guarded(name, self.filters[name])
         self.filters.update(tojson=_tojson, from_json=json.loads)
@@ -156,13 +161,21 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         """Short cuts for plain data. The general check would take most of the rendering time."""
         kind = type(obj)
         if kind is dict and attribute not in DICT_METHODS:
-            return obj[attribute] if attribute in obj else Undefined(obj=obj, name=attribute)
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if (kind is Namespace or kind is LoopContext) and attribute[0] != "_":
             try:
                 return getattr(obj, attribute)
             except AttributeError:
-                return Undefined(obj=obj, name=attribute)
+                return self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
+        return Undefined(f"the attribute {attribute!r} is unsafe")
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """A template is given copies, so it may keep a list as a queue."""
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments = [_in_size(value) for value in (*args, *kwargs.values())]

@@ -1,8 +1,8 @@
 """Reads text that arrives in pieces as if it were all there.
 
 Each reading method is a generator that pauses when it needs more text, so a parser built on them
-is straight-line code: `name = yield from scanner.span(NAME)`. Nothing is read twice, and no
-outcome depends on where the pieces were cut.
+is straight-line code: `name = yield from scanner.span(NAME)`. No outcome depends on where the
+pieces were cut.
 """
 
 import re
@@ -15,7 +15,7 @@ Reading = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 SPACE = re.compile(r"\s+")
-WORD = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]|\S+")
+WORD = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]|\w+(?=<\|)|\S+")
 
 
 class MalformedError(Exception):
@@ -28,13 +28,27 @@ class Scanner:
         self._position = 0
         self._ended = False
         self._taken: list[str] = []
+        self._looks_ahead = 0
+        self.is_cut_short = False
+        """The text ended at a limit, and not because the model was done."""
 
     def push(self, text: str) -> None:
-        self._text = self._text[self._position :] + text
-        self._position = 0
+        if not self._looks_ahead:
+            self._text, self._position = self._text[self._position :], 0
+        self._text += text
 
-    def end(self) -> None:
-        self._ended = True
+    def end(self, *, is_cut_short: bool = False) -> None:
+        self._ended, self.is_cut_short = True, is_cut_short
+
+    def look_ahead(self, reading: Reading[T]) -> Reading[T]:
+        """The result of `reading`, with all that it read left unread."""
+        position, taken = self._position, len(self._taken)
+        self._looks_ahead += 1
+        result = yield from reading
+        self._looks_ahead -= 1
+        self._position = position
+        del self._taken[taken:]
+        return result
 
     def settle(self) -> str:
         """The text read since the last call: what a failed attempt must hand on as content."""
@@ -102,10 +116,25 @@ class Scanner:
                 complete = False
         return complete
 
+    def follows(self, literal: str) -> Reading[bool]:
+        """Whether all the words of `literal` come next. It reads nothing."""
+
+        def all_come() -> Reading[bool]:
+            for word in words(literal):
+                if not (yield from self.accept(word)):
+                    return False
+            return True
+
+        return (yield from self.look_ahead(all_come()))
+
     def expect(self, literal: str) -> Reading[None]:
         for word in words(literal):
             if not (yield from self.accept(word)):
                 raise MalformedError
+
+
+def ignore(text: str) -> None:
+    """A sink."""
 
 
 @cache

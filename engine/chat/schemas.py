@@ -1,9 +1,11 @@
 """Questions about a client's JSON Schema. Any part of one may be missing or of the wrong type."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import orjson
+from referencing import Registry
+from referencing.jsonschema import DRAFT202012
 
 from engine.chat import limits
 from engine.protocol.errors import Json
@@ -19,6 +21,10 @@ TYPE_NAMES = {
 }
 # A wider union, or a reference to itself, is taken to allow anything.
 MAX_UNION_STEPS = 256
+COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
+PLACE_KEYWORDS = {"$id", "$anchor", "$schema", "$defs", "definitions"}
+HOLD_SCHEMAS = {"items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
+NAME_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 
 
 def is_too_deep(value: Json) -> bool:
@@ -65,20 +71,66 @@ def count(schema: Any, name: str) -> int | None:
 def alternatives(schema: Any, root: Json) -> list[Json]:
     """`schema` as a choice of plain schemas, each with one `type` and no reference or union."""
     plain: list[Json] = []
-    pending = [schema]
+    pending: list[tuple[Json, list[Any]]] = [({}, [schema])]  # what is merged, and what is left
     for _ in range(MAX_UNION_STEPS):
-        node = pending.pop()
+        merged, (node, *left) = pending.pop()
+        node = node if isinstance(node, dict) else {}
+        left += keyword(node, "allOf", list)[:MAX_UNION_STEPS]
         if reference := keyword(node, "$ref", str):
-            pending.append(_follow(reference, root))
-        elif members := keyword(node, "anyOf", list) or keyword(node, "oneOf", list):
-            pending += members[:MAX_UNION_STEPS]
-        elif len(members := keyword(node, "allOf", list)) == 1:
-            pending += members
+            left.append(resolve(reference, root))
+        merged = _merged(merged, {k: v for k, v in node.items() if k not in COMBINERS})
+        if options := keyword(node, "anyOf", list) or keyword(node, "oneOf", list):
+            pending += [(merged, [one, *left]) for one in reversed(options[:MAX_UNION_STEPS])]
+        elif left:
+            pending.append((merged, left))
         else:
-            plain += _by_type(node if isinstance(node, dict) else {})
+            plain += _by_type(merged)
         if not pending:
             return plain or _by_type({})
     return _by_type({})
+
+
+def objects(schema: Json) -> list[Json]:
+    """The kinds of object that a tool's arguments may be."""
+    found = [option for option in alternatives(schema, schema) if option["type"] == "object"]
+    return found or [{"type": "object"}]
+
+
+def declared(key: str, kinds: list[Json], root: Json) -> list[Json]:
+    """The alternatives for the value at `key`, in any of these kinds of object."""
+    listed = [p[key] for kind in kinds if key in (p := keyword(kind, "properties", dict))]
+    others = [kind.get("additionalProperties") for kind in kinds]
+    return [option for schema in listed or others for option in alternatives(schema, root)]
+
+
+def narrowed(kinds: list[Json], key: str, value: Any, root: Json) -> list[Json]:
+    """Without the kinds of object that list the values of `key`, and not this one."""
+
+    def allows(kind: Json) -> bool:
+        return any(value in (constants(one) or [value]) for one in declared(key, [kind], root))
+
+    return [*filter(allows, kinds)] or kinds
+
+
+def resolve(reference: str, root: Json) -> Any:
+    """A reference that leads nowhere in `root` allows anything. Nothing is ever fetched."""
+    try:
+        resolver = Registry[Any]().resolver_with_root(DRAFT202012.create_resource(root))
+        return resolver.lookup(reference).contents
+    except Exception:  # the library trusts a schema to be well formed
+        return {}
+
+
+def _merged(first: Json, second: Json) -> Json:
+    """A schema for what both allow, as far as its keys and their types go."""
+    merged = first | second
+    ours, theirs = (keyword(one, "properties", dict) for one in (first, second))
+    if ours and theirs:
+        both = {key: {"allOf": [ours[key], theirs[key]]} for key in ours.keys() & theirs.keys()}
+        merged["properties"] = ours | theirs | both
+    if required := keyword(first, "required", list):
+        merged["required"] = required + keyword(second, "required", list)
+    return merged
 
 
 def constants(plain: Json) -> list[Any]:
@@ -94,11 +146,35 @@ def members(schema: Json) -> list[tuple[str, Any, bool]]:
     return [(name, properties.get(name), name in required) for name in properties | required]
 
 
+def rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
+    """`schema`, with `change` applied to it and to each schema within it."""
+    if isinstance(schema, list):
+        return [rewritten(item, change) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    result = dict(change(schema))
+    for name in result.keys() & HOLD_SCHEMAS:
+        result[name] = rewritten(result[name], change)
+    for name in result.keys() & NAME_SCHEMAS:
+        result[name] = {k: rewritten(v, change) for k, v in keyword(result, name, dict).items()}
+    return result
+
+
 def standalone(part: Json, root: Json) -> Json:
-    """A part of `root`, with the definitions that it may refer to."""
-    if b'"$ref"' not in orjson.dumps(part):
-        return part
-    return part | {name: root[name] for name in ("$defs", "definitions") if name in root}
+    """A part of `root`, with copies of all that it refers to."""
+    numbers: dict[str, int] = {}
+
+    def renumber(node: Json) -> Json:
+        node = {name: value for name, value in node.items() if name not in PLACE_KEYWORDS}
+        if reference := keyword(node, "$ref", str):
+            node["$ref"] = f"#/$defs/{numbers.setdefault(reference, len(numbers))}"
+        return node
+
+    result, definitions = rewritten(part, renumber), dict[str, Any]()
+    while len(definitions) < len(numbers):
+        for reference in list(numbers)[len(definitions) :]:
+            definitions[str(numbers[reference])] = rewritten(resolve(reference, root), renumber)
+    return dict(result | {"$defs": definitions} if definitions else result)
 
 
 def closed(schema: Json) -> Json:
@@ -148,10 +224,3 @@ def _by_type(node: Json) -> list[Json]:
 def _implied_type(node: Json) -> str | None:
     """The standard lets such a schema match any other type too, which nobody means."""
     return "object" if "properties" in node else "array" if "items" in node else None
-
-
-def _follow(reference: str, root: Json) -> Any:
-    node: Any = root
-    for name in reference.split("/")[1:]:
-        node = keyword(node, name.replace("~1", "/").replace("~0", "~"), dict)
-    return node

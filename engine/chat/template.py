@@ -1,37 +1,29 @@
 """A model's chat template, and what it turns out to support when it is tried."""
 
-import json
-from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
 
 from jinja2 import TemplateError
 
 from engine.chat import sandbox
-from engine.chat.formats import THINKING, TOOL_FORMATS, ToolFormat
-from engine.protocol.errors import Json, RequestError, StartupError
-
-NAME, KEY, VALUE, TEXT, CALL_ID = (
-    "trial_tool",
-    "trial_key",
-    "trial_value",
-    "trial_text",
-    "trialid01",
+from engine.chat.derivation.calls import find_calls
+from engine.chat.derivation.thinking import find_answer, find_thinking, without
+from engine.chat.derivation.trials import (
+    ASKED,
+    CALL_ID,
+    KEY,
+    NAME,
+    QUESTION,
+    SYSTEM,
+    TEXT,
+    THINKING_FIELDS,
+    THOUGHT,
+    TOOL,
+    VALUE,
+    Style,
+    Trials,
 )
-QUESTION = {"role": "user", "content": TEXT}
-SYSTEM = {"role": "system", "content": VALUE}
-PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": ""}}}
-TOOL = {"type": "function", "function": {"name": NAME, "description": "", "parameters": PARAMETERS}}
-
-
-class CallStyle(NamedTuple):
-    """What a template needs of a message before it will write the message's calls."""
-
-    no_content: bool
-    text_arguments: bool
-
-
-CALL_STYLES = [CallStyle(none, text) for none in (False, True) for text in (False, True)]
+from engine.protocol.errors import Json, RequestError, StartupError
 
 
 class ChatTemplate:
@@ -41,24 +33,24 @@ class ChatTemplate:
         except (TemplateError, SyntaxError, RecursionError) as error:
             raise StartupError(f"The chat template does not compile: {_summary(error)}") from None
         self._tokens = {"bos_token": bos, "eos_token": eos}
-        self.thinking = next((style for style in THINKING if style.sign in source), None)
+        self.style = _find_style(Trials(self.render))
+        self._trials = trials = Trials(self.render, self.style)
 
-        in_parts = QUESTION | {"content": [{"type": "text", "text": TEXT}]}
-        reads_strings = TEXT in self._try([QUESTION])
-        self.needs_parts = not reads_strings and TEXT in self._try([in_parts])
-        self.lacks_system_role = reads_strings and VALUE not in self._try([SYSTEM, QUESTION])
-        self.lists_tools = NAME in self._try([QUESTION], tools=[TOOL])
+        in_parts = QUESTION | {"content": [{"type": "text", "text": ASKED}]}
+        reads_strings = ASKED in trials.whole([QUESTION])
+        self.needs_parts = not reads_strings and ASKED in trials.whole([in_parts])
+        self.lacks_system_role = reads_strings and VALUE not in trials.whole([SYSTEM, QUESTION])
+        self.lists_tools = NAME in trials.whole([QUESTION], tools=[TOOL])
+        self.frame = trials.whole([QUESTION], add_generation_prompt=False)
+        """A user's turn, with the markers that begin and end a message."""
 
-        trials = ((style, _format_of(self._try_a_call(style))) for style in CALL_STYLES)
-        found = ((style, spec) for style, spec in trials if spec)
-        self.tool_format: ToolFormat | None
-        self.call_style, self.tool_format = next(found, (CALL_STYLES[0], None))
+        self.thinking = find_thinking(trials, source)
+        self.answer, turn_start = find_answer(trials, self.thinking)
+        self.tool_format = find_calls(
+            trials, lambda text: without(self.thinking, text).removeprefix(turn_start)
+        )
         cases = product((False, True), repeat=2)
         self._after_reply = {case: self._try_a_reply(*case) for case in cases}
-
-    def after_reply(self, is_padded: bool, has_tools: bool) -> str | None:
-        """The text between a reply and the next question. None if the history gets rewritten."""
-        return self._after_reply[is_padded, has_tools]
 
     def render(self, variables: Json) -> str:
         try:
@@ -67,40 +59,42 @@ class ChatTemplate:
             message = f"The model's chat template cannot render this request: {_summary(error)}"
             raise RequestError(message, param="messages", code="template_error") from None
 
-    def _try(self, messages: list[Json], **variables: list[Json]) -> str:
-        try:
-            return self.render({"messages": messages, "add_generation_prompt": True, **variables})
-        except RequestError:
-            return ""
+    def after_reply(self, is_padded: bool, has_tools: bool) -> str | None:
+        """The text between a reply and the next question. None if the history gets rewritten."""
+        return self._after_reply[is_padded, has_tools]
+
+    def findings(self) -> str:
+        spec, thinking = self.tool_format, self.thinking
+        calls = f"tool calls as {spec.begin + spec.spellings[0]!r}" if spec else "no tool calls"
+        thoughts = f"thinking in {thinking.opening.strip()!r}" if thinking else "no thinking"
+        return f"Its template has {calls}, and {thoughts}."
 
     def _try_a_reply(self, is_padded: bool, has_tools: bool) -> str | None:
         history = [QUESTION] if self.lacks_system_role else [SYSTEM, QUESTION]
         reply, tools = f" {TEXT} " if is_padded else TEXT, {"tools": [TOOL]} if has_tools else {}
         turn = [{"role": "assistant", "content": reply}, {"role": "user", "content": CALL_ID}]
-        before, after = self._try(history, **tools) + reply, self._try([*history, *turn], **tools)
+        before = self._trials.whole(history, **tools) + reply
+        after = self._trials.whole([*history, *turn], **tools)
         is_kept = after.startswith(before) and self.thinking is None
         return after.removeprefix(before).partition(CALL_ID)[0] if is_kept else None
 
-    def _try_a_call(self, style: CallStyle) -> str:
-        arguments = json.dumps({KEY: VALUE}) if style.text_arguments else {KEY: VALUE}
-        function = {"name": NAME, "arguments": arguments}
-        calls = [{"id": CALL_ID, "type": "function", "function": function}]
-        messages: list[Json] = [
-            QUESTION,
-            {"role": "assistant", "content": None if style.no_content else "", "tool_calls": calls},
-            {"role": "tool", "content": "", "tool_call_id": CALL_ID},
-        ]
-        return self._try(messages, tools=[TOOL])
 
+def _find_style(trials: Trials) -> Style:
+    def reply(style: Style, content: str, thought: str, *calls: Json) -> str:
+        return replace(trials, style=style).reply(content, thought, *calls)
 
-def _format_of(rendered: str) -> ToolFormat | None:
-    """The format that spells the trial call as the template did, or else does but for spacing."""
-    views: list[Callable[[str], str]] = [str, lambda text: "".join(text.split())]
-    for view in views:
-        for spec in TOOL_FORMATS:
-            if view(spec.spell(NAME, KEY, VALUE, CALL_ID)) in view(rendered):
-                return spec
-    return None
+    call, flags = {KEY: VALUE}, product((False, True), repeat=3)
+    styles = (Style(THINKING_FIELDS[0], *each) for each in flags)
+    style = next((s for s in styles if VALUE in reply(s, "", "", call)), Style())
+    null = replace(style, null_if_empty=True)  # where an empty text would be a part of its own
+    with_null, with_text = ("".join(reply(one, "", "", call).split()) for one in (null, style))
+    style = null if VALUE in with_null and len(with_null) < len(with_text) else style
+    styles = (replace(style, thinking_field=field) for field in THINKING_FIELDS)
+    for candidate in styles:
+        shown = reply(candidate, TEXT, THOUGHT) + reply(candidate, "", THOUGHT, call)
+        if THOUGHT in shown and f"'{THOUGHT}'" not in shown and f'"{THOUGHT}"' not in shown:
+            return candidate
+    return style
 
 
 def _summary(error: Exception) -> str:

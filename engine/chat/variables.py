@@ -14,7 +14,7 @@ import xxhash
 
 from engine.chat import schemas
 from engine.chat.arguments.plain_json import JsonArguments
-from engine.chat.formats import CHANNELS, MISTRAL
+from engine.chat.arguments.pythonic import PythonArguments
 from engine.chat.request import ChatRequest, Function, Message, ToolCall
 from engine.chat.template import ChatTemplate
 from engine.protocol.errors import Json
@@ -76,34 +76,36 @@ def _message(template: ChatTemplate, message: Message) -> Json:
     parts = [{"type": "text", "text": message.content}]
     content = parts if template.needs_parts else message.content
     result: Json = {"role": message.role, "content": content}
-    if reasoning := message.reasoning_content:
-        result["reasoning_content"] = reasoning
-        if template.thinking is CHANNELS:
-            result["thinking"] = reasoning
-            if message.tool_calls:
-                del result["content"]  # the template refuses to have both before a call
-        elif template.thinking and template.tool_format is MISTRAL:
-            result["content"] = [{"type": "thinking", "thinking": reasoning}, *parts]
+    if message.role == "assistant":
+        calls = [_call(template, call) for call in message.tool_calls or ()]
+        result = template.style.message(content, message.reasoning_content, calls)
+        if (
+            calls
+            and "thinking" in result
+            and template.tool_format
+            and template.tool_format.has_channels
+        ):
+            del result["content"]  # the template refuses to have both before a call
     if message.name:
         result["name"] = message.name
     if message.tool_call_id:
         result["tool_call_id"] = _call_id(template, message.tool_call_id)
-    if message.tool_calls:
-        result["tool_calls"] = [_call(template, call) for call in message.tool_calls]
-        if template.call_style.no_content:
-            result["content"] = None
     return result
 
 
 def _call(template: ChatTemplate, call: ToolCall) -> Json:
     arguments = _arguments(template, call.function.arguments or "{}")
+    if template.tool_format and isinstance(
+        syntax := template.tool_format.arguments, PythonArguments
+    ):
+        arguments = syntax.escaped(arguments)
     identity = {"id": _call_id(template, call.id)} if call.id else {}
     function = {"name": call.function.name, "arguments": arguments}
     return {"type": "function", "function": function, **identity}
 
 
 def _arguments(template: ChatTemplate, sent: str | Json) -> str | Json:
-    if template.call_style.text_arguments:
+    if template.style.text_arguments:
         return sent if isinstance(sent, str) else json.dumps(sent, ensure_ascii=False)
     if not isinstance(sent, str):
         return sent
@@ -118,6 +120,6 @@ def _arguments(template: ChatTemplate, sent: str | Json) -> str | Json:
 def _call_id(template: ChatTemplate, sent: str) -> str:
     """The templates that write ids refuse any but Mistral's own kind."""
     spec, fits = template.tool_format, len(sent) == MISTRAL_ID_LENGTH and sent.isalnum()
-    if fits or spec is None or "$id" not in spec.spelled_call:
+    if fits or spec is None or "$id" not in spec.spellings[0]:
         return sent
     return xxhash.xxh3_64_hexdigest(sent.encode())[:MISTRAL_ID_LENGTH]

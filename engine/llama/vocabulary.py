@@ -34,6 +34,12 @@ class Vocabulary:
             )
         return tokens[:count].copy()
 
+    def tokenize_midway(self, text: str) -> list[int]:
+        """With special tokens, and without the space that some put before the start of a text."""
+        anchor = len(self.tokenize("\x02", parse_special=True))
+        tokens = self.tokenize(f"\x02{text}", parse_special=True)[anchor:].tolist()
+        return [token for token in tokens if self.text(token) != " " or " " in text]
+
     def piece(self, token: int) -> bytes:
         """The token's bytes, with a control token spelled out."""
         if token not in self._pieces:

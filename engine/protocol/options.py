@@ -137,6 +137,9 @@ class GenerationOptions(SamplingOptions):
     deterministic: StrictBool = False
     truncation: Literal["auto", "disabled"] = "disabled"
     n_keep: Count = 0
+    thinking_budget_tokens: Count = Field(
+        -1, validation_alias=AliasChoices("thinking_budget_tokens", "reasoning_budget_tokens")
+    )
 
     @model_validator(mode="after")
     def _logprobs_are_on(self) -> Self:

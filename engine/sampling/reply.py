@@ -1,11 +1,26 @@
 """One reply in the making: its tokens, its text and its end."""
 
+from collections import deque
+from typing import NamedTuple
+
+from engine.chat.watching import CallWatch, ThoughtWatch
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.options import GenerationOptions
 from engine.protocol.tokens import Logits
 from engine.sampling.sampler import Sampler, describe, log_softmax
 from engine.sampling.text import ReplyText
 from engine.scheduler.reports import Ending, Finished, Piece
+
+URGE = 1e4  # added to a token's logit, so that only a grammar can still forbid it
+
+
+class Structure(NamedTuple):
+    """What is known of a chat's reply. A completion's has none of it."""
+
+    visible: frozenset[int] = frozenset()
+    """Control tokens add no text, except these, which a parser looks for."""
+    thought: ThoughtWatch | None = None
+    calls: CallWatch | None = None
 
 
 class Reply:
@@ -14,34 +29,56 @@ class Reply:
         vocabulary: Vocabulary,
         sampler: Sampler,
         options: GenerationOptions,
-        visible: frozenset[int] = frozenset(),
+        structure: Structure,
     ) -> None:
-        """Control tokens add no text, except the `visible` ones that a parser looks for."""
         self.text = ReplyText(options.stop)
         self.ending: Ending | None = None
         self._vocabulary = vocabulary
         self._sampler = sampler
         self._alternatives = options.alternatives
         self._scores_draws = options.post_sampling_probs
+        visible, self._thought, self._calls = structure
         stops = {vocabulary.special_tokens.get(stop) for stop in options.stop}
         self._silent = vocabulary.control_tokens - visible - stops
+        self._thinking_left = options.thinking_budget_tokens
+        self._urged = deque[int]()
 
     def closing(self) -> Finished:
         return Finished(self.ending or "limit", self.text.held, self.text.stopped_by)
 
     def next(self, logits: Logits) -> Piece:
         scores = None if self._alternatives is None else log_softmax(logits)
+        self._keep_to_thinking_budget(logits)
         token = self._sampler.sample(logits)
         text = ""
         if token in self._vocabulary.end_tokens:
             self.ending = "eos"
         elif token not in self._silent:
-            text = self.text.add(self._vocabulary.piece(token))
-            if self.text.stopped_by:
-                self.ending = "word"
+            text = self._add(self._vocabulary.piece(token))
         if scores is None:
             return Piece(token, text, None)
         count = self._alternatives or 0
         if self._scores_draws:
             return Piece(token, text, self._sampler.describe_draw(token, count))
         return Piece(token, text, describe(scores, token, count))
+
+    def _add(self, piece: bytes) -> str:
+        """Stop strings and tool calls belong to the answer, and mean nothing in the thinking."""
+        text = self.text.decode(piece)
+        thought, answer = self._thought.split(text) if self._thought else ("", text)
+        if self._calls:
+            self._calls.read(answer)
+        shown = (self.text.release() + thought if thought else "") + self.text.add(answer)
+        if self.text.stopped_by:
+            self.ending = "word"
+        return shown
+
+    def _keep_to_thinking_budget(self, logits: Logits) -> None:
+        if self._thought and self._thought.is_thinking and self._thinking_left >= 0:
+            if self._thinking_left:
+                self._thinking_left -= 1
+            elif not self.text.is_mid_character:
+                self._urged += self._vocabulary.tokenize_midway(self._thought.closing)
+                self._thinking_left = -1
+        if self._urged:
+            logits[self._urged.popleft()] += URGE

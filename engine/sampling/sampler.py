@@ -7,6 +7,7 @@ import secrets
 import numpy as np
 
 from engine.chat import Constraint
+from engine.chat.watching import CallWatch
 from engine.llama.samplers import SamplerChain, look_back
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.errors import RequestError
@@ -27,7 +28,7 @@ class Sampler:
         *,
         context: int,
         choice: int = 0,
-        constraint: Constraint | None = None,
+        constraint: Constraint | CallWatch | None = None,
         grammar: Grammar | None = None,
     ) -> None:
         self._constraint = constraint

@@ -14,8 +14,19 @@ class ReplyText:
         self.held = ""
         """A character that the token limit cuts in half is left out."""
 
-    def add(self, piece: bytes) -> str:
-        text = self.held + self._decoder.decode(piece)
+    @property
+    def is_mid_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
+    def decode(self, piece: bytes) -> str:
+        return self._decoder.decode(piece)
+
+    def release(self) -> str:
+        held, self.held = self.held, ""
+        return held
+
+    def add(self, text: str) -> str:
+        text = self.held + text
         found = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
             at, self.stopped_by = min(found)

@@ -142,7 +142,7 @@ class Inspection:
         defaults = GenerationOptions.read(self._submitter.defaults)
         result["default_generation_settings"]["params"] = defaults.model_dump()
         result["chat_template"] = self._submitter.renderer.template
-        result["warmslot"] |= worker.describe()
+        result["warmslot"] |= worker.describe() | {"template": chat.template.findings()}
         return json_response(result)
 
     async def slots(self, _: web.Request) -> web.Response:

@@ -1,10 +1,10 @@
 """From a request's body to the jobs that answer it. Runs off the event loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
-from engine.chat import Constraints, Turn, json_grammar
+from engine.chat import Turn, json_grammar
 from engine.chat.infill import InfillRequest, infill_prompt
 from engine.chat.renderer import Renderer
 from engine.core import Task
@@ -14,9 +14,10 @@ from engine.protocol.errors import ContextOverflowError, Json, RequestError
 from engine.protocol.options import MAX_CHOICES, GenerationOptions
 from engine.protocol.tokens import Tokens, common_prefix, fit_prompt, kept_tokens
 from engine.sampling.gbnf import Grammar, GrammarProcess
-from engine.sampling.reply import Reply
+from engine.sampling.reply import Reply, Structure
 from engine.sampling.sampler import Sampler
 from engine.scheduler.job import Job
+from engine.worker.structures import Structures
 from engine.worker.worker import Worker
 
 # The GGUF keys under `general.sampling` that set a model's own defaults, and our names for them.
@@ -52,6 +53,7 @@ class Submitter:
         self.defaults = _model_defaults(model)
         self.renderer = Renderer(template, model.vocabulary, worker.sizes.context)
         self.prompts = self.renderer.prompts
+        self._structures = Structures(model.vocabulary)
         self._worker = worker
         self._gbnf = GrammarProcess(settings.model)
         self._context = worker.sizes.context
@@ -64,7 +66,10 @@ class Submitter:
         job = self._job(prompt, body, options, scope)
         if options.truncation == "auto" and len(prompt) + job.max_tokens > self._context:
             job = replace(job, keep_on_overflow=self.renderer.system_length(body, prompt, scope))
-        return Submission(options, self._choices(job, options, turn.grammar, turn.visible), turn)
+        # A client's own grammar has the last word.
+        is_free = not (turn.grammar or options.grammar)
+        structure = self._structures.for_turn(turn, scope, watches_calls=is_free)
+        return Submission(options, self._choices(job, options, turn.grammar, structure), turn)
 
     def for_completion(self, body: Json, scope: str) -> Submission:
         options = self._options(body)
@@ -139,7 +144,7 @@ class Submitter:
         first: Job,
         options: GenerationOptions,
         grammar: str | None,
-        visible: frozenset[int] = frozenset(),
+        make_structure: Callable[[], Structure] = Structure,
     ) -> list[Task]:
         if grammar and options.grammar:
             raise RequestError(
@@ -147,20 +152,21 @@ class Submitter:
             )
         if options.grammar:
             Grammar(self._gbnf, options.grammar).check()
-        constraint = self._constraints.compile(grammar) if grammar else None
+        constraint = self._structures.constraints.compile(grammar) if grammar else None
 
         def task(choice: int) -> Task:
+            structure = make_structure()
             sampler = Sampler(
                 self.vocabulary,
                 options,
                 first.prompt,
                 context=self._context,
                 choice=choice,
-                constraint=constraint and constraint.copy(),
+                constraint=constraint.copy() if constraint else structure.calls,
                 grammar=Grammar(self._gbnf, options.grammar) if options.grammar else None,
             )
             job = replace(first, choice=first.choice + choice)
-            return Task(job, Reply(self.vocabulary, sampler, options, visible))
+            return Task(job, Reply(self.vocabulary, sampler, options, structure))
 
         return [*map(task, range(options.n))]
 
@@ -187,18 +193,6 @@ class Submitter:
             if body.get(field):
                 raise RequestError(f"{field}: the engine does not support it", param=field)
         return GenerationOptions.read(self.defaults, body)
-
-    @cached_property
-    def _constraints(self) -> Constraints:
-        vocabulary = self.vocabulary
-        return Constraints(
-            lambda: [vocabulary.piece(token) for token in range(vocabulary.size)],
-            vocabulary.control_tokens,
-            sorted(vocabulary.end_tokens),
-            lambda data: vocabulary.tokenize(
-                data.decode(errors="ignore"), parse_special=False
-            ).tolist(),
-        )
 
 
 def split_prompts(prompt: Any, param: str = "prompt") -> list[Any]:

@@ -1,21 +1,27 @@
 """SmolLM2, fetched and converted as `make run` does it."""
 
 import asyncio
+import json
 
 import openai
 import platformdirs
 import pytest
 
 from gateway.backends.worker.supervisor import fetch_model
+from tests.engine.chat.support import QWEN_2, calling, template_path, tool
 from tests.support.servers import chat, gateway, post, system, talking, user
 
 PROSE = "The harbour master logs every ship, its cargo and its crew before the tide turns. "
 
 
 @pytest.fixture(scope="module")
-def smol():
+def model():
     cache = platformdirs.user_cache_path("warmslot")
-    model = asyncio.run(fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", cache))
+    return asyncio.run(fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", cache))
+
+
+@pytest.fixture(scope="module")
+def smol(model):
     with gateway("--model", model, "--threads", 2, "--kv-tokens", 8192) as server:
         yield server
 
@@ -40,6 +46,16 @@ def test_the_openai_sdk_holds_a_streamed_conversation_that_is_cached(smol):
 @pytest.mark.parametrize("run", ["a", " ", "\n", "1", "-", "😀", "\0"])
 def test_a_long_run_of_one_character_does_not_crash_the_tokenizer(smol, run):
     assert post(smol, "/tokenize", {"content": run * 200_000}).status_code == 200
+
+
+def test_a_call_on_auto_is_held_to_its_schema_against_the_model_s_habit(model):
+    unit = {"type": "string", "enum": ["celsius", "fahrenheit"]}
+    history = [user("Read it."), calling(("temp", {"unit": "kelvin"}))] * 3 + [user("Read it.")]
+    with gateway("--model", model, "--chat-template-file", template_path(QWEN_2)) as server:
+        tools = [tool("temp", ["unit"], unit=unit)]
+        reply = chat(server, history, tools=tools, max_tokens=40, ignore_eos=False)
+    [call] = reply.message["tool_calls"]
+    assert json.loads(call["function"]["arguments"])["unit"] in unit["enum"]
 
 
 def check_determinism(server, messages):

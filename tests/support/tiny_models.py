@@ -48,7 +48,15 @@ def layer_shapes(kind: str, recurrent: bool) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def write(kind: str, path: Path, seed: int = 0, metadata: dict[str, int] | None = None) -> None:
+def write(
+    kind: str,
+    path: Path,
+    seed: int = 0,
+    metadata: dict[str, int] | None = None,
+    markers: tuple[str, ...] = (),
+) -> None:
+    """`markers` become user-defined tokens."""
+    tokens = [*SPECIAL, *BYTES, *markers, *LETTERS]
     out = gguf.GGUFWriter(path, ARCHITECTURES[kind])
     for key, value in (metadata or {}).items():
         out.add_uint32(key, value)
@@ -68,10 +76,12 @@ def write(kind: str, path: Path, seed: int = 0, metadata: dict[str, int] | None 
 
     types = gguf.TokenType
     out.add_tokenizer_model("llama")
-    out.add_token_list(TOKENS)
-    out.add_token_scores([0.0] * len(TOKENS))
+    out.add_token_list(tokens)
+    out.add_token_scores([0.0] * len(tokens))
     out.add_token_types(
-        [types.UNKNOWN, *[types.CONTROL] * 3, *[types.BYTE] * 256, *[types.NORMAL] * len(LETTERS)]
+        [types.UNKNOWN, *[types.CONTROL] * 3, *[types.BYTE] * 256]
+        + [types.USER_DEFINED] * len(markers)
+        + [types.NORMAL] * len(LETTERS)
     )
     out.add_bos_token_id(1)
     out.add_eos_token_id(2)
@@ -79,7 +89,7 @@ def write(kind: str, path: Path, seed: int = 0, metadata: dict[str, int] | None 
     out.add_chat_template(TEMPLATE)
 
     final_norm = "token_embd_norm" if kind == "hybrid" else "output_norm"
-    shapes = dict.fromkeys(["token_embd", "output"], (len(TOKENS), WIDTH)) | {final_norm: (WIDTH,)}
+    shapes = dict.fromkeys(["token_embd", "output"], (len(tokens), WIDTH)) | {final_norm: (WIDTH,)}
     for layer in range(LAYERS):
         shapes |= {f"blk.{layer}.{n}": s for n, s in layer_shapes(kind, recurrent[layer]).items()}
     random = np.random.default_rng(seed)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.chat import schemas
-from engine.chat.arguments.values import guessed, quoted, stream_text
+from engine.chat.arguments.values import Around, guessed, quoted, stream_text
 from engine.chat.lark import Lark
-from engine.chat.scanner import Reading, Scanner, Sink
+from engine.chat.scanner import SPACE, Reading, Scanner, Sink, words
 from engine.protocol.errors import Json
 
 
@@ -14,13 +14,15 @@ from engine.protocol.errors import Json
 class BracedArguments:
     quote: str
 
-    def spell(self, key: str, value: str) -> str:
-        return f"{{{key}:{self.quote}{value}{self.quote}}}"
+    def markers(self) -> list[str]:
+        return [self.quote]
 
-    def markers(self) -> str:
-        return self.quote
+    def read(self, scanner: Scanner, write: Sink, schema: Json, around: Around) -> Reading[None]:
+        def ends_here(_: str) -> Reading[bool]:
+            yield from scanner.span(SPACE)
+            return (yield from scanner.peek(1)) in ",:}]"
 
-    def read(self, scanner: Scanner, write: Sink, schema: Json, closing: str) -> Reading[None]:
+        closing = "".join(words(around.closing)[:1]) or self.quote
         yield from scanner.expect("{")
         write("{")
         brackets, marker = ["{"], "{"
@@ -28,14 +30,14 @@ class BracedArguments:
             at_key = brackets[-1] == "{" and marker in ("{", ",")
             stops = (":", "}") if at_key else (",", "{", "}", "[", "]")
             bare, marker = yield from scanner.collect((*stops, self.quote, closing))
-            if marker in ("", closing):
+            if marker in ("", closing) and marker != self.quote:
                 write(bare)
                 return
             if bare := bare.strip():
                 write(quoted(bare) if at_key else guessed(bare))
             scanner.take(len(marker))
             if marker == self.quote:
-                yield from stream_text(scanner, write, (self.quote,))
+                yield from stream_text(scanner, write, (self.quote,), ends_here)
                 marker = "," if at_key else marker  # a key may be quoted too
                 continue
             write(f"{marker} " if marker in ":," else marker)
@@ -44,7 +46,7 @@ class BracedArguments:
             elif marker in "}]":
                 brackets.pop()
 
-    def rule(self, lark: Lark, schema: Json) -> str:
+    def rule(self, lark: Lark, schema: Json, around: Around) -> str:
         return _Rules(lark, self.quote, schema).arguments()
 
 
@@ -57,9 +59,10 @@ class _Rules:
         self._root = root
         self._names: dict[int, str] = {}  # by the identity of a part of `root`
         self._undefined: list[tuple[str, Any]] = []
+        self._named: list[Any] = []  # kept, so that no other part gets the identity of one
 
     def arguments(self) -> str:
-        start = self._listed_object(self._root)
+        start = self._lark.either(map(self._listed_object, schemas.objects(self._root)))
         while self._undefined:
             name, schema = self._undefined.pop()
             options = schemas.alternatives(schema, self._root)
@@ -69,6 +72,7 @@ class _Rules:
     def _value(self, schema: Any) -> str:
         if id(schema) not in self._names:
             self._names[id(schema)] = self._lark.declare()
+            self._named.append(schema)
             self._undefined.append((self._names[id(schema)], schema))
         return self._names[id(schema)]
 
@@ -90,7 +94,9 @@ class _Rules:
                 value = self._value(schema.get("additionalProperties"))
                 member = lark.rule(rf'/[\w.-]{{1,64}}/ ":" {value}')
                 return f'"{{" {_series(member, 0, None)} "}}"'
-        return lark.either(map(lark.scalar, constants)) if constants else lark.json(schema)
+        return (
+            lark.either(map(lark.scalar, constants)) if constants else lark.json(schema, self._root)
+        )
 
     def _listed_object(self, schema: Json) -> str:
         """The keys come in alphabetical order, as the template writes them."""

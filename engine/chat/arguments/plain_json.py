@@ -1,22 +1,18 @@
 """Arguments as a JSON object: `{"city": "Oslo"}`."""
 
-import json
-
 import orjson
 
+from engine.chat.arguments.values import Around
 from engine.chat.lark import Lark
 from engine.chat.scanner import SPACE, MalformedError, Reading, Scanner, Sink
 from engine.protocol.errors import Json
 
 
 class JsonArguments:
-    def spell(self, key: str, value: str) -> str:
-        return json.dumps({key: value})
+    def markers(self) -> list[str]:
+        return []
 
-    def markers(self) -> str:
-        return ""
-
-    def read(self, scanner: Scanner, write: Sink, schema: Json, closing: str) -> Reading[None]:
+    def read(self, scanner: Scanner, write: Sink, schema: Json, around: Around) -> Reading[None]:
         yield from scanner.span(SPACE)
         if not (yield from scanner.sees("{")):
             raise MalformedError
@@ -31,9 +27,9 @@ class JsonArguments:
             if depth == 0:
                 return
 
-    def rule(self, lark: Lark, schema: Json) -> str:
+    def rule(self, lark: Lark, schema: Json, around: Around) -> str:
         takes_nothing = not schema.get("properties") and schema.keys() <= {"type", "properties"}
-        return lark.text("{}") if takes_nothing else lark.json(schema | {"type": "object"})
+        return lark.text("{}") if takes_nothing else lark.json(schema | {"type": "object"}, schema)
 
 
 def stream_string(scanner: Scanner, write: Sink) -> Reading[None]:

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from functools import reduce
 
+from engine.chat import ReplyParser
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.errors import Json
 from engine.scheduler.job import Job, JobStats
@@ -56,6 +57,10 @@ class _OpenAi(Shape):
         choices = [{"index": job.choice} | self._whole_choice(job) for job in self.jobs]
         return self._head | {"choices": choices} | self._totals()
 
+    def _scores(self, pieces: list[Piece]) -> list[Json]:
+        """The token that ends a reply is no part of its text."""
+        return super()._scores([p for p in pieces if p.token not in self._vocabulary.end_tokens])
+
     def _finish_reason(self, job: Job) -> str:
         return "length" if self.endings[job].ending == "limit" else "stop"
 
@@ -95,17 +100,20 @@ class ChatShape(_OpenAi):
             yield {"delta": {"role": "assistant", "content": None}}
         if isinstance(report, Piece):
             deltas = parser.feed(report.text)
-            if report.logprobs:
-                logprobs = {"content": self._scores([report])}
+            if scores := self._scores([report]):
+                logprobs = {"content": scores}
                 yield {"delta": deltas.pop(0) if deltas else {}, "logprobs": logprobs}
             yield from ({"delta": delta} for delta in deltas)
         elif isinstance(report, Finished):
-            yield from ({"delta": delta} for delta in [*parser.feed(report.text), *parser.finish()])
+            yield from (
+                {"delta": delta}
+                for delta in [*parser.feed(report.text), *self._finish(parser, job)]
+            )
             yield {"delta": {}} | self._ending(job, parser.called_tools)
 
     def message(self, job: Job) -> Json:
         parser = self.turn.parser()
-        deltas = [*parser.feed(self._text(job)), *parser.finish()]
+        deltas = [*parser.feed(self._text(job)), *self._finish(parser, job)]
         message: Json = {
             "role": "assistant",
             "content": "".join(d.get("content", "") for d in deltas),
@@ -131,6 +139,9 @@ class ChatShape(_OpenAi):
             **self._ending(job, "tool_calls" in message),
             "logprobs": {"content": self._scores(self._pieces[job])} if has_scores else None,
         }
+
+    def _finish(self, parser: ReplyParser, job: Job) -> list[Json]:
+        return parser.finish(is_cut_short=self.endings[job].ending != "eos")
 
     def _ending(self, job: Job, called_tools: bool) -> Json:
         reason, word = self._finish_reason(job), self.endings[job].stop_word

@@ -81,6 +81,7 @@ class WorkerDriver(Driver):
             f"Any one conversation may use {context:,} tokens. Up to {slots} run at once in a "
             f"shared pool of {pool:,} tokens ({size_in_words(ours['kv_bytes'])}),",
             f"which fits {pool // context} at full length. A shared prefix counts once.",
+            *filter(None, [ours.get("template")]),
         ]
         if context > (trained := ours["trained_context"]):
             lines.append(

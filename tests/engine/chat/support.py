@@ -166,6 +166,16 @@ def read(turn, pieces):
     return reasoning, content, calls
 
 
+def written_by_template(name, message, tools, **body):
+    """The assistant's `message` as the template writes it into the history."""
+    before = prepare(name, tools=tools, **body).prompt
+    after = prepare(name, tools=tools, messages=[QUESTION, message, *results(message)], **body)
+    # The two may part inside a marker, since templates close an empty thought in several ways.
+    shared = re.sub(r"<[^<>]*$", "", shared_start([before, after.prompt]))
+    text = after.prompt.removeprefix(shared).partition(FAMILIES[name])[0]
+    return text if message.get("reasoning_content") else text.rpartition("</think>")[2]
+
+
 def shared_start(texts):
     return commonprefix(texts)  # noqa: RUF071 - these are not paths
 

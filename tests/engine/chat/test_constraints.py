@@ -16,11 +16,13 @@ from tests.engine.chat.support import (
     QWEN_3,
     QWEN_3_5,
     QWEN_CODER,
+    calling,
     chat_for,
     prepare,
     read,
     tool,
     vocabulary,
+    written_by_template,
 )
 
 BYTES = vocabulary("text")
@@ -186,6 +188,14 @@ def test_bounds_that_mean_no_bound_are_not_an_error(name):
     assert BYTES.constraints.compile(prepare(name, tools=tools, tool_choice="required").grammar)
 
 
+@pytest.mark.parametrize("name", [QWEN_2, QWEN_CODER, GEMMA])
+def test_an_object_may_have_as_many_optional_properties_as_the_limit_says(name):
+    flags = {f"p{n:04}": {"type": "boolean"} for n in range(limits.MAX_SCHEMA_PROPERTIES)}
+    turn = prepare(name, tools=[tool("f", **flags)], tool_choice="required")
+    call = calling(("f", {"p0003": True, "p1023": False}))
+    assert BYTES.accepts(turn.grammar, written_by_template(name, call, [tool("f", **flags)]))
+
+
 KEYWORDS = "type properties required items enum const anyOf allOf $ref $defs maxLength minItems a"
 junk = st.recursive(
     st.sampled_from(
@@ -206,7 +216,9 @@ def test_junk_in_a_schema_is_at_worst_a_request_error(part):
         for tools in ([tool("f", a=part)], [{"function": {"name": "f", "parameters": part}}]):
             with suppress(RequestError):
                 turn = prepare(name, tools=tools, tool_choice="required")
-                assert read(turn, [turn.shape.calls.spell("f", "a", "1", "")])[2]
+                assert read(
+                    turn, [written_by_template(name, calling(("f", {"a": "1"})), [tool("f")])]
+                )[2]
                 BYTES.constraints.compile(turn.grammar)
 
 
@@ -225,4 +237,4 @@ def test_a_grammar_is_given_up_as_soon_as_it_is_too_large():
     wide = tool("f", **lists)
     wide["function"]["parameters"]["$defs"] = {"big": {"title": "a" * 200_000}}
     with pytest.raises(RequestError, match="grammar of more than"):
-        prepare(QWEN_CODER, tools=[wide], tool_choice="required")
+        assert prepare(QWEN_CODER, tools=[wide], tool_choice="required").grammar

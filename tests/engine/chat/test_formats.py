@@ -1,7 +1,7 @@
 """Each tool format, against the template of a real model that uses it."""
 
 import json
-import re
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -18,7 +18,6 @@ from tests.engine.chat.support import (
     prepare,
     read,
     results,
-    shared_start,
     tool,
     vocabulary,
 )
@@ -61,14 +60,7 @@ calls = st.lists(
 cuts = st.lists(st.integers(0, 999), max_size=12)
 
 
-def written_by_template(name, message, **body):
-    """The assistant's `message` as the template writes it into the history."""
-    before = prepare(name, tools=TOOLS, **body).prompt
-    after = prepare(name, tools=TOOLS, messages=[QUESTION, message, *results(message)], **body)
-    # The two may part inside a marker, since templates close an empty thought in several ways.
-    shared = re.sub(r"<[^<>]*$", "", shared_start([before, after.prompt]))
-    text = after.prompt.removeprefix(shared).partition(FAMILIES[name])[0]
-    return text if message.get("reasoning_content") else text.rpartition("</think>")[2]
+written_by_template = partial(support.written_by_template, tools=TOOLS)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

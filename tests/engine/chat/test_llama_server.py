@@ -72,6 +72,9 @@ def without_explained_differences(name, case, prompt):
     if name in (support.R1, support.V3_1):
         # These templates never list the tools. llama-server leaves the model to guess them.
         prompt = re.sub(r"\n\n## Tools\n.*\n[^｜]*}", "", prompt)
+    if name == support.R1:
+        # Its template follows a call with an empty message, unless the content is null.
+        prompt = prompt.replace("<｜Assistant｜><｜end▁of▁sentence｜>", "")
     if case == "prefill" and name in (support.GLM_4_6, support.R1, support.V4):
         # Before a prefill, we write the empty thought as the template begins a reply.
         prompt = re.sub(r"\n?(<think>)?\n?</think>", "</think>", prompt)

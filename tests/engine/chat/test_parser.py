@@ -21,11 +21,13 @@ from tests.engine.chat.support import (
     QWEN_3_5,
     QWEN_CODER,
     V3_2,
+    calling,
     cut,
     decoded,
     prepare,
     read,
     tool,
+    written_by_template,
 )
 
 TOOLS = [
@@ -164,8 +166,7 @@ def test_every_call_has_its_own_id():
 @given(data=st.data())
 def test_any_text_parses_the_same_however_it_is_split_and_none_is_lost(name, data):
     turn = prepare(name, tools=TOOLS)
-    spec = turn.shape.calls
-    whole = spec.spell("f", "s", "~", "abcdefghi") + spec.end
+    whole = written_by_template(name, calling(("f", {"s": "~"})), TOOLS, reasoning_effort="none")
     noise = [*words(turn.shape.markers()), *'~~f{}[]",:\\ \n<', '"name"', '"arguments"']
     fragment = st.builds(
         lambda a, b: whole[a:b], st.sampled_from([0, 0, 5, 20]), st.integers(0, 160)

@@ -61,7 +61,7 @@ HUGE = "it built more than"
         ("{{ [1] | tojson(indent=10**9) | length }}", HUGE),
         ("{% set s = 'a' * 30000 %}{{ s.replace('a', s) | length }}", HUGE),
         ("{% set s = 'a' * 30000 %}{{ s | join(s) | length }}", HUGE),
-        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
         ("{{ messages[0].update(role='x') }}", "unsafe"),
         ("{{ messages[0].__class__.__name__ }}", "unsafe"),
         ("{{ namespace().__class__.__name__ }}", "unsafe"),

@@ -11,7 +11,7 @@ def test_however_bytes_are_split_the_text_ends_before_the_stop_string(text, stop
     data, reply, sent = text.encode(), ReplyText(stops), ""
     while data and not reply.stopped_by:
         cut = chance.randint(1, 5)
-        sent += reply.add(data[:cut])
+        sent += reply.add(reply.decode(data[:cut]))
         data = data[cut:]
 
     assert sent + reply.held == (text.partition(stops[0])[0] if stops else text)
@@ -19,4 +19,4 @@ def test_however_bytes_are_split_the_text_ends_before_the_stop_string(text, stop
 
 def test_only_what_could_become_a_stop_string_is_held_back():
     reply = ReplyText(["END"])
-    assert [reply.add(piece) for piece in (b"the E", b"N", b"d")] == ["the ", "", "ENd"]
+    assert [reply.add(piece) for piece in ("the E", "N", "d")] == ["the ", "", "ENd"]

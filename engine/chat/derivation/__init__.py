@@ -1,0 +1,1 @@
+"""Finds a template's markers by rendering made-up messages, and seeing what differs."""
