@@ -16,6 +16,7 @@ from gateway.auth.keys import Keyring
 from gateway.backends.fleet import Fleet
 from gateway.backends.registry import Registry
 from gateway.config.settings import Settings
+from gateway.dialects.responses import SHELVES
 from gateway.http import warming
 from gateway.http.access import Access
 from gateway.http.inspection import Inspection
@@ -65,6 +66,7 @@ class Gateway:
     def application(self) -> web.Application:
         access = Access(self.settings, self.keyring)
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[access.middleware()])
+        app[SHELVES] = self._state.shelves
         app.on_response_prepare.append(access.add_cors_headers)
         app.add_routes(
             [

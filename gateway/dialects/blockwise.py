@@ -45,7 +45,7 @@ class BlockwiseDialect(Dialect):
 
 def token_counter(service: Service, dialect: type[Dialect], head: Json) -> Handler:
     async def count(request: web.Request) -> web.Response:
-        call = dialect(await read_json(request)).call()
+        call = (await dialect.open(await read_json(request), request)).call()
         return json_response(head | {"input_tokens": await service.count_tokens(request, call)})
 
     return count

@@ -1,4 +1,4 @@
-"""Picks where the index and the ledger live."""
+"""Picks where the index, the ledger and the shelves live."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -9,6 +9,8 @@ from gateway.state.index import Index
 from gateway.state.ledger import Ledger
 from gateway.state.on_disk import DiskRecords, read_records
 from gateway.state.redis_link import RedisLink
+from gateway.state.shelves import Shelves
+from gateway.state.shelves_in_redis import RedisShelves
 
 
 class State:
@@ -17,6 +19,7 @@ class State:
         self.is_visiting = is_visiting
         self.redis = RedisLink(settings.redis.get_secret_value()) if settings.redis else None
         self.index = RedisIndex(self.redis) if self.redis and not is_visiting else Index()
+        self.shelves = RedisShelves(self.redis) if self.redis else Shelves()
         self._disk: DiskRecords | None = None
         if self.redis:
             self.ledger: Ledger = RedisLedger(self.redis)

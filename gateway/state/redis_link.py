@@ -18,8 +18,6 @@ from gateway.state.presence import Roster
 from gateway.state.redis_urls import connect, without_secrets
 from gateway.tasks import Tasks
 
-SCRIPT = files("gateway.state").joinpath("redis.lua").read_text()
-SCRIPT_SHA = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
 KEY_PREFIX = "{warmslot}"
 ANSWER_SECONDS = 0.25
 WRITE_SECONDS = 3.0
@@ -30,6 +28,15 @@ FAILURES = (RedisError, RedisClusterException, OSError, TimeoutError)
 
 Operation = tuple[Any, ...]
 log = logging.getLogger(__name__)
+
+
+class Script:
+    def __init__(self, file: str) -> None:
+        self.text = files("gateway.state").joinpath(file).read_text()
+        self.sha = hashlib.sha1(self.text.encode(), usedforsecurity=False).hexdigest()
+
+
+SCRIPT = Script("redis.lua")
 
 
 class RedisLink:
@@ -105,6 +112,14 @@ class RedisLink:
                     self._has_written.clear()
                     await self._has_written.wait()
 
+    async def evaluate(self, script: Script, *arguments: Any) -> Any:
+        """A round trip of its own. The caller limits its time, and handles the `FAILURES`."""
+        arguments = (1, KEY_PREFIX, *arguments)
+        try:
+            return await self._redis.execute_command("EVALSHA", script.sha, *arguments)
+        except NoScriptError:
+            return await self._redis.execute_command("EVAL", script.text, *arguments)
+
     async def _ask_together(self) -> None:
         questions, self._questions = self._questions, []
         try:
@@ -170,10 +185,6 @@ class RedisLink:
         self._unwritten.clear()
 
     async def _run(self, operations: list[Operation], seconds: float) -> list[Any]:
-        arguments = (1, KEY_PREFIX, self._replica, orjson.dumps(operations))
         async with asyncio.timeout(seconds):
-            try:
-                reply = await self._redis.execute_command("EVALSHA", SCRIPT_SHA, *arguments)
-            except NoScriptError:
-                reply = await self._redis.execute_command("EVAL", SCRIPT, *arguments)
+            reply = await self.evaluate(SCRIPT, self._replica, orjson.dumps(operations))
         return list(orjson.loads(reply))

@@ -166,12 +166,20 @@ def test_a_stop_sequence_ends_the_reply_and_the_engine_names_it(gateway, users, 
     assert (message.stop_reason, message.stop_sequence) == expected
 
 
-def test_a_previous_response_cannot_be_continued(users):
+def test_a_response_is_continued_retrieved_and_deleted(users, opening):
+    gpt = users[sdks.Responses]
+    responses, question = gpt.client.responses, user("And tomorrow?")
+    first = responses.create(**gpt.fields(opening))
+    second = responses.create(**gpt.fields([question]), previous_response_id=first.id)
+    assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
+    whole = gpt.ask([*opening, *first.output, question])
+    assert whole.prompt_tokens == second.usage.input_tokens == whole.cached_tokens + 1
+    assert responses.retrieve(second.id) == second
+
+    responses.delete(first.id)
     with pytest.raises(openai.BadRequestError, match="Send the whole conversation") as caught:
-        users[sdks.Responses].client.responses.create(
-            model="tiny", input="Hi", previous_response_id="resp_1"
-        )
-    assert caught.value.param == "previous_response_id"
+        responses.create(**gpt.fields([question]), previous_response_id=second.id)
+    assert caught.value.code == "previous_response_not_found"
 
 
 def test_ollama_finds_loads_and_prompts_a_model(gateway, users, opening):

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 
 from engine.protocol.errors import Json
 from gateway.dialects import chat_request as chat
@@ -110,6 +110,21 @@ Item = Annotated[
     Field(discriminator="type"),
     BeforeValidator(_typed),
 ]
+
+
+def _listed(sent: Any) -> Any:
+    return [{"role": "user", "content": sent}] if isinstance(sent, str) else sent
+
+
+T = TypeVar("T")
+Input = Annotated[list[T], BeforeValidator(_listed)]
+"""A request's `input`, where a text stands for one message."""
+_ITEMS = TypeAdapter(list[Item])
+
+
+def as_input(output: list[Json]) -> list[Json]:
+    """Only what a later prompt needs of a response's items. Log-probabilities would dwarf it."""
+    return list(_ITEMS.dump_python(_ITEMS.validate_python(output), by_alias=True))
 
 
 def chat_messages(items: Iterable[Item]) -> Iterator[Json]:

@@ -1,14 +1,14 @@
 """A Responses request, and the chat request that it becomes."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
-from engine.protocol.errors import Json
+from engine.protocol.errors import Json, RequestError
 from engine.protocol.options import MAX_LOGPROBS, MAX_MESSAGES, Count
 from gateway.dialects import chat_request as chat
-from gateway.dialects.responses.items import Item, MoreTools, chat_messages
+from gateway.dialects.responses.items import Input, Item, MoreTools, chat_messages
 from gateway.dialects.responses.tools import Offer, Tool, function_name, offers
 
 
@@ -38,12 +38,14 @@ class ReasoningConfig(BaseModel):
 
 
 class ResponsesRequest(chat.ClientRequest):
-    previous_response_id: Any = None
+    store: bool = True
     conversation: Any = None
     prompt: Any = None
     background: Any = None
     instructions: str = ""
-    input: list[Item] = Field(min_length=1, max_length=MAX_MESSAGES)
+    earlier: list[Item] = []
+    """The conversation that `previous_response_id` stands for. No client can set this."""
+    input: Input[Item] = Field([], max_length=MAX_MESSAGES)
     tools: list[Tool] = []
     tool_choice: NamedTool | AllowedTools | Literal["auto", "none", "required"] = "auto"
     parallel_tool_calls: bool = True
@@ -53,24 +55,30 @@ class ResponsesRequest(chat.ClientRequest):
     include: list[str] = []
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
 
-    @field_validator("previous_response_id", "conversation", "prompt", "background")
+    @field_validator("conversation", "prompt", "background")
     @classmethod
-    def _needs_no_memory(cls, value: Any) -> Any:
+    def _is_not_asked_for(cls, value: Any) -> Any:
         if value:
             raise ValueError(
-                "this server stores no responses, conversations or prompts. Send the whole "
-                "conversation in `input`: the part that it has seen before is cached"
+                "this server has no conversation objects, saved prompts or background mode. Use "
+                "`previous_response_id`, or send the whole conversation in `input`"
             )
         return value
 
-    @field_validator("input", mode="before")
-    @classmethod
-    def _text_is_a_message(cls, value: Any) -> Any:
-        return [{"role": "user", "content": value}] if isinstance(value, str) else value
+    @model_validator(mode="after")
+    def _has_items(self) -> Self:
+        if not 0 < len(self.items) <= MAX_MESSAGES:
+            message = f"input: needs 1 to {MAX_MESSAGES} items, with those of previous responses"
+            raise RequestError(message, param="input")
+        return self
+
+    @property
+    def items(self) -> list[Item]:
+        return [*self.earlier, *self.input]
 
     @cached_property
     def offered(self) -> dict[str, Offer]:
-        found = (tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools)
+        found = (tool for item in self.items if isinstance(item, MoreTools) for tool in item.tools)
         return dict(offers([*self.tools, *found]))
 
     def chat_body(self, sent: Json) -> Json:
@@ -78,7 +86,7 @@ class ResponsesRequest(chat.ClientRequest):
         output = self.text.format or TextFormat(type="text", schema=None)
         fields = {
             "model": self.model,
-            "messages": [*system, *chat_messages(self.input)],
+            "messages": [*system, *chat_messages(self.items)],
             **self._tool_fields(),
             "response_format": None if output.type == "text" else chat.json_format(output.body),
             "max_tokens": self.max_output_tokens,

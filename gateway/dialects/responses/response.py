@@ -1,13 +1,18 @@
 """Words a reply as a response object, or as the events that build one."""
 
 import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property, partial
 from itertools import count
-from typing import Any
+from typing import Any, Self
+
+from aiohttp import web
 
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.web import event
 from gateway.dialects.blockwise import BlockwiseDialect
-from gateway.dialects.chat_reply import Block, new_id
+from gateway.dialects.chat_reply import Block
+from gateway.dialects.responses.memory import Memory, item_secret, new_response_id
 from gateway.dialects.responses.request import ResponsesRequest
 from gateway.request import calls
 from gateway.request.calls import Call
@@ -18,6 +23,7 @@ ECHOED: Json = {
     "max_output_tokens": None,
     "metadata": {},
     "parallel_tool_calls": True,
+    "previous_response_id": None,
     "reasoning": None,
     "temperature": None,
     "text": {"format": {"type": "text"}},
@@ -31,21 +37,36 @@ PART_TYPES = {"thinking": "reasoning_text", "text": "output_text"}
 
 
 class Responses(BlockwiseDialect):
-    def __init__(self, body: Json) -> None:
+    def __init__(self, body: Json, earlier: Sequence[Json] = ()) -> None:
         super().__init__(body)
-        self._request = ResponsesRequest.read(body)
-        self._id = new_id("resp")
+        self._request = ResponsesRequest.read(body, {"earlier": earlier})
+        self._id = new_response_id()
+        self._item_secret = item_secret(self._id)
+        self._keep: Callable[[Json], Awaitable[bool]] | None = None
         self._created = int(time.time())
         self._sequence = count()
         self._logprobs_sent = 0
         self._timings: Json = {}
+
+    @classmethod
+    async def open(cls, body: Json, request: web.Request) -> Self:
+        memory = Memory(request)
+        history = await memory.recall(body)
+        dialect = cls(body | {"input": history.input}, history.earlier)
+        if dialect._request.store:
+            dialect._keep = partial(memory.keep, history)
+        return dialect
+
+    async def close(self) -> None:
+        if self._keep:
+            self._finished["store"] = await self._keep(self._finished)
 
     def call(self) -> Call:
         return Call(calls.CHAT, self._request.chat_body(self.body))
 
     def reply(self, whole: Any) -> Json:
         self.transcript.add(whole)
-        return self._finished()
+        return self._finished
 
     def start(self) -> bytes:
         return self._event("created", response=self._response("in_progress")) + self.heartbeat()
@@ -97,7 +118,7 @@ class Responses(BlockwiseDialect):
         # Even when its status is `incomplete`. Codex takes any other ending for a broken stream and
         # sends the request again, and the SDK's `get_final_response` raises.
         closing = self.close_block()
-        return closing + self._event("completed", response=self._finished(), **self._timings)
+        return closing + self._event("completed", response=self._finished, **self._timings)
 
     def error_event(self, error: RequestError) -> bytes:
         """The SDKs raise on the first event, and Codex reads the code of the second."""
@@ -132,10 +153,12 @@ class Responses(BlockwiseDialect):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "store": False,
+            "store": self._keep is not None,
         } | {name: ECHOED[name] if sent.get(name) is None else sent[name] for name in ECHOED}
 
+    @cached_property
     def _finished(self) -> Json:
+        """One object, so that `close` can still say in it that it was not stored."""
         said, usage = self.transcript, self.transcript.usage
         return self._response("incomplete" if said.is_cut_short else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if said.is_cut_short else None,
@@ -165,7 +188,7 @@ class Responses(BlockwiseDialect):
         return head | {"type": "message", "role": "assistant", "content": content}
 
     def _item_id(self, block: Block) -> str:
-        return f"{ID_PREFIXES[block.kind]}{self._id.removeprefix('resp')}{block.index}"
+        return f"{ID_PREFIXES[block.kind]}_{self._item_secret}{block.index}"
 
     def _part(self, block: Block, text: str) -> Json:
         part: Json = {"type": PART_TYPES[block.kind], "text": text}

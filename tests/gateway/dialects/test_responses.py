@@ -4,6 +4,7 @@ from pydantic import TypeAdapter
 
 from engine.protocol.errors import ContextOverflowError, RequestError
 from gateway.dialects.responses import Responses
+from gateway.dialects.responses.items import as_input
 from tests.gateway.dialects.support import (
     BUSY_CHUNKS,
     BUSY_WHOLE,
@@ -11,6 +12,7 @@ from tests.gateway.dialects.support import (
     WEATHER,
     called,
     chunks,
+    on_the_wire,
     parsed,
     refusal,
     streamed,
@@ -107,11 +109,10 @@ def test_allowed_tools_narrow_the_choice():
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"store": "perhaps"}, "store"),
         ({"conversation": {"id": "c"}}, "conversation"),
         ({"background": True}, "background"),
         ({"input": None}, "input"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0"),
         ({"input": [{"type": "function_call_output"}]}, "input.0.function_call_output.call_id"),
         ({"tools": [{"type": "function"}]}, "tools.0"),
         ({"max_output_tokens": "many"}, "max_output_tokens"),
@@ -123,6 +124,25 @@ def test_a_bad_field_is_named(fields, param):
 
 def test_fields_that_ask_for_no_memory_are_accepted():
     assert call_body(previous_response_id=None, background=False, store=True) == call_body()
+
+
+def test_a_client_cannot_supply_the_earlier_items():
+    assert call_body(earlier=[{"role": "user", "content": "Before"}]) == call_body()
+
+
+def test_earlier_items_count_towards_the_limit():
+    with pytest.raises(RequestError, match="1 to 10000 items"):
+        Responses(HELLO, [{"role": "user", "content": "Before"}] * 10_000)
+
+
+def test_a_stored_output_gives_the_prompt_of_one_that_is_sent_back():
+    deep = '{"query": ' + "[" * 245 + "]" * 245 + "}"
+    calls = [("apply_patch", '{"input": "a"}'), ("sky__weather", "{"), ("tool_search", deep)]
+    more = chunks(*(called(2 + n, text, name) for n, (name, text) in enumerate(calls)))
+    events = streamed(Responses(HELLO | {"tools": CODEX_TOOLS}), BUSY_CHUNKS[:-2] + more)
+    output = events[-1]["response"]["output"]
+    assert len(output) == 7
+    assert call_body(input=on_the_wire(as_input(output))) == call_body(input=output)
 
 
 def test_a_whole_reply_has_reasoning_text_calls_and_cached_tokens():

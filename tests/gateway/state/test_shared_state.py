@@ -1,4 +1,4 @@
-"""One contract for the index and the ledger, in the process and in each kind of Redis."""
+"""One contract for the index, the ledger and the shelves, in the process and in each kind of Redis."""
 
 import asyncio
 import signal
@@ -16,6 +16,9 @@ from gateway.state.in_redis import RedisIndex, RedisLedger
 from gateway.state.index import Holder, Index
 from gateway.state.ledger import Ledger
 from gateway.state.redis_link import RedisLink
+from gateway.state.redis_urls import connect
+from gateway.state.shelves import BOOKKEEPING_BYTES, Entry, Shelves, TooLargeError
+from gateway.state.shelves_in_redis import RedisShelves
 from tests.support.certificates import self_signed
 from tests.support.servers import eventually
 
@@ -227,3 +230,68 @@ async def test_a_redis_that_is_emptied_learns_again_of_records_and_of_a_missing_
                 assert await other.read("record") == "value"
                 assert await other.enrol("list") == ["a"]
                 assert (await other.lease("slot")).note == ""
+
+
+DATA = bytes(range(256)) * 4
+SIZE = len(DATA) + BOOKKEEPING_BYTES
+AMPLE = 2**30
+
+
+@pytest.fixture
+async def shelving(url):
+    """Makes empty shelves with the given limits."""
+    if not url:
+        yield Shelves
+        return
+    async with connect(url) as admin:
+        await admin.flushdb()
+    async with replica(url) as (link, *_):
+        yield lambda **limits: RedisShelves(link, **limits)
+
+
+def entries(shelf, count):
+    return [Entry(f"{shelf}/{number}", DATA) for number in range(count)]
+
+
+async def left(shelves, written):
+    return [*await shelves.read([entry.name for entry in written], AMPLE)]
+
+
+async def test_an_entry_is_read_with_its_ancestors_up_to_a_limit(shelving):
+    shelves = shelving()
+    links = [Entry(f"a/{n}", DATA, f"a/{n - 1}" if n else "") for n in range(5)]
+    assert await shelves.write(links)
+    expected = {link.name: DATA for link in links[:4]}
+    assert await shelves.read(["a/1", "a/3", "a/absent"], 4 * SIZE) == expected
+    with pytest.raises(TooLargeError):
+        await shelves.read(["a/3"], 4 * SIZE - 1)
+    assert await shelves.delete(["a/absent", "a/2"])
+    assert not await shelves.delete(["a/2"])
+    assert [*await shelves.read(["a/4"], AMPLE)] == ["a/4", "a/3"]
+
+
+async def test_the_fullest_shelf_loses_what_it_used_least_recently(shelving):
+    shelves = shelving(budget=10 * SIZE)
+    quiet, busy, late = entries("quiet", 3), entries("busy", 30), entries("late", 3)
+    await shelves.write(quiet)
+    for entry in busy:
+        await shelves.read(["busy/0"], AMPLE)
+        assert await shelves.write([entry])
+    assert await left(shelves, busy) == [f"busy/{n}" for n in (0, *range(24, 30))]
+    assert await shelves.write(late)
+    assert [len(await left(shelves, shelf)) for shelf in (quiet, busy, late)] == [3, 4, 3]
+
+    assert not await shelves.write([Entry("busy/huge", DATA * 30)])
+    assert [len(await left(shelves, shelf)) for shelf in (quiet, late)] == [3, 3]
+
+
+async def test_what_is_deleted_or_has_expired_leaves_room(shelving):
+    shelves = shelving(budget=4 * SIZE, seconds=0.3)
+    old = entries("old", 4)
+    await shelves.write(old)
+    await shelves.delete(["old/2", "old/3"])
+    assert await shelves.write(entries("old", 6)[4:])
+    assert await left(shelves, old) == ["old/0", "old/1"]
+    await asyncio.sleep(0.35)
+    assert await left(shelves, old) == []
+    assert await shelves.write(entries("new", 4))
