@@ -30,7 +30,7 @@ services:
     <<: *service
     image: redis:7.4-alpine
     user: redis
-    # Nothing is saved: the gateway fills an empty Redis again.
+    # Nothing is saved: the gateway fills an empty Redis again, except for stored responses.
     command: [redis-server, --save, "", --requirepass, "${REDIS_PASSWORD:?}"]
     networks: [index]
     read_only: true

@@ -6,7 +6,8 @@ spec:
   selector: {app: redis}
   ports: [{name: redis, port: 6379, targetPort: redis}]
 ---
-# Nothing is saved: gateways keep serving without Redis, and fill an empty one again.
+# Nothing is saved: gateways keep serving without Redis, and fill an empty one again. Stored
+# responses, which take up to 256 MiB, are lost with it.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -39,7 +40,7 @@ spec:
           livenessProbe:
             tcpSocket: {port: redis}
           resources:
-            requests: {cpu: 100m, memory: 256Mi}
+            requests: {cpu: 100m, memory: 512Mi}
             limits: {memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false

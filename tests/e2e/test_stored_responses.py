@@ -35,11 +35,12 @@ CALLING = (
 def site(models, tmp_path_factory):
     template = llama_source() / "models" / "templates" / "Qwen-Qwen3-0.6B.jinja"
     flags = ("--model", models["full"], "--ctx", 4096, "--chat-template-file", template)
-    flags += ("--threads", 1, "--cache-dir", tmp_path_factory.mktemp("cache"))
+    flags += ("--threads", 1, "--api-key", "inner", "--cache-dir", tmp_path_factory.mktemp("cache"))
     with ExitStack() as stack:
         redis = stack.enter_context(servers.redis())
         worker = stack.enter_context(processes.warmslot(*flags, command="worker"))
-        settings = {"upstream": [worker.url], "redis": redis.url, "keys": KEYS}
+        upstream = {"url": worker.url, "key": "inner"}
+        settings = {"upstream": [upstream], "redis": redis.url, "keys": KEYS}
         one, other = (stack.enter_context(gateway_in_process(**settings)) for _ in range(2))
         admin = stack.enter_context(Redis(port=redis.port))
         yield SimpleNamespace(one=one, other=other, redis=redis, admin=admin)

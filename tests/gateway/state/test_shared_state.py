@@ -1,4 +1,4 @@
-"""One contract for the index, the ledger and the shelves, in the process and in each kind of Redis."""
+"""One contract for the index, ledger and shelves, in the process and in each kind of Redis."""
 
 import asyncio
 import signal
