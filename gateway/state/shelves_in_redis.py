@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Collection
-from itertools import chain
 from typing import Any
 
 from gateway.state.redis_link import FAILURES, RedisLink, Script
@@ -31,7 +30,7 @@ class RedisShelves:
         self._connections = asyncio.Semaphore(CONNECTIONS)
 
     async def write(self, entries: Collection[Entry]) -> bool:
-        return bool(await self._run("write", *chain.from_iterable(entries)))
+        return bool(await self._run("write", *(field for entry in entries for field in entry)))
 
     async def read(self, names: Collection[str], limit: int) -> dict[str, bytes]:
         found = await self._run("read", limit, *names)
@@ -42,7 +41,7 @@ class RedisShelves:
     async def delete(self, names: Collection[str]) -> bool:
         return bool(await self._run("delete", *names))
 
-    async def _run(self, *operation: str | bytes | int) -> Any:
+    async def _run(self, *operation: object) -> Any:
         if not self._link.is_up:
             raise UnavailableError
         try:

@@ -24,7 +24,7 @@ KEYS = [
 ]
 BRIEF = {"max_output_tokens": 6, "temperature": 0, "ignore_eos": True}
 PLACE = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-TOOLS = [{"type": "function", "name": "weather", "parameters": PLACE}]
+TOOLS = [{"type": "function", "name": "weather", "parameters": PLACE, "strict": False}]
 CALLING = (
     "<think>\nIt may snow.\n</think>\n\nLooking.\n"
     '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
@@ -106,19 +106,20 @@ def test_instructions_are_not_carried_over_and_a_response_can_be_continued_twice
 
 @pytest.mark.parametrize("streams", [False, True])
 def test_the_vercel_sdks_tool_loop(site, streams):
-    """Its second step refers to the first one's thinking, text and call by their ids."""
+    """Its second step refers to the first one's thinking and text, and repeats the call."""
     asked = {"role": "user", "content": [{"type": "input_text", "text": f"Oslo? {streams}"}]}
     fields = {"tools": TOOLS, "tool_choice": "auto", "stream": streams}
     script = {"grammar": f"root ::= {json.dumps(CALLING)}", "max_output_tokens": 500}
     first = respond(site.one, [asked], ignore_eos=False, **fields, **script)
     assert [item["type"] for item in first["output"]] == ["reasoning", "message", "function_call"]
-    call_id = first["output"][-1]["call_id"]
-    result = {"type": "function_call_output", "call_id": call_id, "output": '{"snow":true}'}
+    call = {key: first["output"][-1][key] for key in ("type", "call_id", "name", "arguments")}
+    result = {"type": "function_call_output", "call_id": call["call_id"], "output": "Snow"}
 
-    prompt, cached = tokens(respond(site.other, [asked, *references(first), result], **fields))
-    assert cached >= first["usage"]["total_tokens"] - 1
+    second = respond(site.other, [asked, *references(first)[:2], call, result], **fields)
+    prompt, cached = tokens(second)
+    assert cached >= first["usage"]["input_tokens"]
     untyped = [{"id": item["id"]} for item in first["output"]]
-    for items in (first["output"], untyped):
+    for items in (first["output"], references(first), untyped):
         assert tokens(respond(site.one, [asked, *items, result], **fields)) == (prompt, prompt - 1)
     chained = respond(site.one, [result], previous_response_id=first["id"], **fields)
     assert tokens(chained) == (prompt, prompt - 1)
