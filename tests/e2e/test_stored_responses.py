@@ -4,6 +4,7 @@ import json
 import signal
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from redis import Redis
@@ -11,7 +12,7 @@ from redis import Redis
 from bench import servers as processes
 from bench.tools import llama_source
 from gateway.dialects.responses import memory
-from gateway.state import shelves_in_redis
+from gateway.state import redis_link, shelves_in_redis
 from tests.support import servers
 from tests.support.in_process import gateway_in_process
 from tests.support.servers import eventually, http, post, text, user
@@ -37,6 +38,8 @@ def site(models, tmp_path_factory):
     flags = ("--model", models["full"], "--ctx", 4096, "--chat-template-file", template)
     flags += ("--threads", 1, "--api-key", "inner", "--cache-dir", tmp_path_factory.mktemp("cache"))
     with ExitStack() as stack:
+        # On a busy machine, Redis must not be taken for gone.
+        stack.enter_context(mock.patch.object(redis_link, "ANSWER_SECONDS", 10))
         redis = stack.enter_context(servers.redis())
         worker = stack.enter_context(processes.warmslot(*flags, command="worker"))
         upstream = {"url": worker.url, "key": "inner"}
@@ -224,8 +227,9 @@ def test_a_bad_reference_is_named(site, fields, expected):
 
 
 def test_while_redis_is_frozen_replies_are_not_stored_and_none_is_continued(site, monkeypatch):
-    monkeypatch.setattr(shelves_in_redis, "WAIT_SECONDS", 0.3)
-    first = eventually(lambda: (made := respond(site.one, "Hi"))["store"] and made)
+    first = respond(site.one, "Hi")
+    monkeypatch.setattr(shelves_in_redis, "WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(redis_link, "ANSWER_SECONDS", 0.2)
     site.redis.process.send_signal(signal.SIGSTOP)
     try:
         answer = ask(site.one, "More", previous_response_id=first["id"])
@@ -234,6 +238,7 @@ def test_while_redis_is_frozen_replies_are_not_stored_and_none_is_continued(site
         for streams in (False, True):
             assert respond(site.one, "Hi", stream=streams)["store"] is False
     finally:
+        monkeypatch.undo()
         site.redis.process.send_signal(signal.SIGCONT)
     for server in (site.one, site.other):
         eventually(lambda s=server: ask(s, "More", previous_response_id=first["id"]).is_success)

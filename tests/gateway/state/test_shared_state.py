@@ -4,6 +4,7 @@ import asyncio
 import signal
 import time
 from contextlib import ExitStack, asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 from redis import Redis
@@ -285,13 +286,30 @@ async def test_the_fullest_shelf_loses_what_it_used_least_recently(shelving):
     assert [len(await left(shelves, shelf)) for shelf in (quiet, late)] == [3, 3]
 
 
-async def test_what_is_deleted_or_has_expired_leaves_room(shelving):
-    shelves = shelving(budget=4 * SIZE, seconds=0.3)
-    old = entries("old", 4)
+async def test_what_is_deleted_leaves_room(shelving):
+    shelves, written = shelving(budget=4 * SIZE), entries("a", 6)
+    await shelves.write(written[:4])
+    await shelves.delete(["a/2", "a/3"])
+    await shelves.write(written[4:])
+    assert await left(shelves, written) == ["a/0", "a/1", "a/4", "a/5"]
+
+
+async def test_what_has_expired_is_gone_and_leaves_room(shelving, url):
+    shelves, old = shelving(budget=4 * SIZE, seconds=0.05), entries("old", 4)
     await shelves.write(old)
-    await shelves.delete(["old/2", "old/3"])
-    assert await shelves.write(entries("old", 6)[4:])
-    assert await left(shelves, old) == ["old/0", "old/1"]
-    await asyncio.sleep(0.35)
+    await asyncio.sleep(0.06)
     assert await left(shelves, old) == []
+    # In a Redis that others keep using, the lists of entries outlive the entries.
+    await (shelving() if url else shelves).write(old)
+    await asyncio.sleep(0.06)
     assert await shelves.write(entries("new", 4))
+
+
+async def test_reading_an_entry_in_the_process_renews_its_ancestors(monkeypatch):
+    shelves, clock = Shelves(seconds=10), SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("gateway.state.shelves.time", clock)
+    await shelves.write([*entries("a", 2), Entry("a/2", DATA, "a/0")])
+    clock.monotonic = lambda: 9
+    await shelves.read(["a/2"], AMPLE)
+    clock.monotonic = lambda: 18
+    assert await left(shelves, entries("a", 3)) == ["a/0", "a/2"]
