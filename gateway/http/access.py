@@ -62,7 +62,7 @@ class Access:
             asked = request.headers.get("Access-Control-Request-Headers", "*")
             allowed = {
                 "Access-Control-Allow-Headers": asked,
-                "Access-Control-Allow-Methods": "GET, POST",
+                "Access-Control-Allow-Methods": "GET, POST, DELETE",
             }
             return web.Response(status=204, headers=allowed)
         if request.path not in OPEN_PATHS and not request.path.startswith(OPEN_FOLDER):
