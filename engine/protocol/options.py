@@ -29,7 +29,14 @@ REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
 SAMPLER_ORDER = (
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
 )  # fmt: skip
-SAMPLER_SPELLINGS = {"typical_p": "typ_p", "typical": "typ_p", "temp": "temperature"}
+SAMPLER_LETTERS = dict(zip("edskypmxtai", (*SAMPLER_ORDER, "adaptive_p", "infill"), strict=True))
+# Without case, `_` or `-`. Clients still list tail-free sampling, which llama.cpp has dropped.
+SAMPLER_SPELLINGS = (
+    {name.replace("_", ""): name for name in SAMPLER_LETTERS.values()}
+    | dict.fromkeys(("typ", "typical", "typicalp"), "typ_p")
+    | {"temp": "temperature", "nucleus": "top_p", "tfs": "", "tfsz": ""}
+)
+MAX_SAMPLERS = 32
 
 Count = Annotated[int, Field(ge=-1, lt=2**31)]
 Real = Annotated[float, Field(ge=-1e6, le=1e6)]
@@ -47,6 +54,20 @@ def _bias_pairs(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return [(int(key) if key.isdecimal() else key, bias) for key, bias in value.items()]
+
+
+def sampler_names(value: str | list[Any]) -> list[str]:
+    """A string has names between semicolons, as in a GGUF file, or a letter for each sampler."""
+    spelled = value.split(";", MAX_SAMPLERS) if isinstance(value, str) else value
+    if len(spelled) > MAX_SAMPLERS:
+        raise ValueError(f"at most {MAX_SAMPLERS} of them")
+    keys = (str(name).strip().lower().replace("_", "").replace("-", "") for name in spelled)
+    names = [SAMPLER_SPELLINGS.get(key) for key in keys]
+    if isinstance(value, str) and names == [None] and len(value) <= MAX_SAMPLERS:
+        names = ["" if letter == "f" else SAMPLER_LETTERS.get(letter) for letter in value]
+    if None in names:
+        raise ValueError(f"the samplers are {', '.join(SAMPLER_LETTERS.values())}")
+    return [name for name in names if name]
 
 
 class Fields(BaseModel):
@@ -91,7 +112,7 @@ class SamplingOptions(Fields):
     mirostat_eta: Annotated[Real, Field(ge=0)] = 0.1
     adaptive_target: Annotated[Real, Field(le=1)] = -1.0
     adaptive_decay: Annotated[float, Field(ge=0, le=0.99)] = 0.9
-    samplers: Annotated[tuple[str, ...], Field(max_length=32)] = SAMPLER_ORDER
+    samplers: Annotated[tuple[str, ...], Field(max_length=MAX_SAMPLERS)] = SAMPLER_ORDER
     logit_bias: Annotated[
         list[tuple[BiasedText | int, bool | Real]],
         BeforeValidator(_bias_pairs),
@@ -103,13 +124,7 @@ class SamplingOptions(Fields):
     @field_validator("samplers", mode="before")
     @classmethod
     def _known_samplers(cls, value: Any) -> Any:
-        if not isinstance(value, str | list):
-            return value
-        spelled = value.split(";") if isinstance(value, str) else map(str, value)
-        names = [SAMPLER_SPELLINGS.get(name, name.replace("-", "_")) for name in spelled]
-        if not {*names} <= {*SAMPLER_ORDER, "adaptive_p"}:
-            raise ValueError(f"the samplers are {', '.join(SAMPLER_ORDER)} and adaptive_p")
-        return names
+        return sampler_names(value) if isinstance(value, str | list) else value
 
 
 class StreamOptions(BaseModel):

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 from typing import Any
 
 import orjson
@@ -14,12 +15,20 @@ DONE = b"data: [DONE]\n\n"
 MAX_JSON_DEPTH = 128
 MAX_JSON_VALUES = 2_000_000
 UPLOAD_SECONDS = 60
+ENCODINGS = ("gzip", "deflate", "br", "zstd")  # which aiohttp inflates, a bounded part at a time
+MENDS_TEXT = web.RequestKey("mends_text", bool)
+"""Set where an API reads broken Unicode as U+FFFD, and does not refuse it."""
+LONE_SURROGATE = re.compile(
+    rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f][0-9a-f]{2})", re.IGNORECASE
+)
 
 
 async def read_body(request: web.Request) -> bytes:
     too_large = RequestError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
+    if request.headers.get("Content-Encoding", "").lower() not in ("", "identity", *ENCODINGS):
+        raise RequestError(f"Content-Encoding must be one of {', '.join(ENCODINGS)}.", status=415)
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
             return await request.read()
@@ -37,13 +46,28 @@ async def read_json(request: web.Request) -> Json:
     data = await read_body(request)
     _check_values(data)
     try:
-        body = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
+        body = await _parse(data.removeprefix(codecs.BOM_UTF8), request)
     except orjson.JSONDecodeError as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.")
     _check_depth(body)
     return body
+
+
+async def _parse(data: bytes, request: web.Request) -> Any:
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        if not request.get(MENDS_TEXT):
+            raise
+    return orjson.loads(await asyncio.to_thread(_mended, data))
+
+
+def _mended(data: bytes) -> bytes:
+    # No UTF-8 has this byte. It stands in for escaped backslashes, which begin no escape.
+    valid = data.decode(errors="replace").encode().replace(rb"\\", b"\xff")
+    return LONE_SURROGATE.sub("\ufffd".encode(), valid).replace(b"\xff", rb"\\")
 
 
 def _check_values(data: bytes) -> None:

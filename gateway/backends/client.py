@@ -3,8 +3,9 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ CLOSE_SECONDS = 1
 IDLE_CONNECTION_SECONDS = 2  # each holds one of llama-server's few HTTP threads
 MAX_EVENT_BYTES = 64 * 2**20
 EVENT_STATUSES = {"invalid_request_error": 400, "unavailable_error": 503}
+
+Arrivals = AsyncIterator[list[Json]]
 
 
 class BackendError(Exception):
@@ -166,12 +169,24 @@ async def expect_stream(response: aiohttp.ClientResponse) -> None:
         raise BackendError("it does not stream")
 
 
-async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[list[Json]]:
+async def read_events(response: aiohttp.ClientResponse) -> Arrivals:
     """The chunks of a server-sent stream, as many at a time as have arrived."""
     parser = EventParser()
     async for data in response.content.iter_any():
-        if chunks := parser.feed(data):
+        arrived = parser.feed(data)
+        if chunks := list(takewhile(lambda chunk: "error" not in chunk, arrived)):
             yield chunks
+        if len(chunks) < len(arrived):
+            raise as_error(arrived[len(chunks)])
+
+
+@contextmanager
+def as_expected() -> Iterator[None]:
+    """Surrounds the reading of an answer that is taken to have its usual shape."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise BackendError("its answer is malformed") from error
 
 
 class EventParser:
@@ -216,7 +231,6 @@ def as_error(body: Any, status: int | None = None) -> Exception:
         return (ForbiddenError if status == 403 else RefusalError)(message, status)
     if not 400 <= status <= 501:
         return BackendError(message)
-    # llama-server answers 500 to much bad input, such as a template's own refusal.
     name, wait = code if isinstance(code, str) else None, 1 if status == 429 else None
     return RequestError(message, param=param, status=status, code=name, retry_after=wait)
 

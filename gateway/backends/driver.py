@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import orjson
 from aiohttp import ClientResponse
@@ -12,6 +13,7 @@ from engine.protocol.blocks import BLOCK_TOKENS
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.settings import SCOPE_HEADER
 from gateway.auth.keys import Keyring, User
+from gateway.backends import client
 from gateway.backends.attempt import Attempt, Candidate
 from gateway.backends.backend import Backend
 from gateway.backends.tokenizers import Tokenizer
@@ -130,6 +132,10 @@ class Driver:
 
     # One request.
 
+    async def ask(self, path: str, body: Json) -> Any:
+        """For the routes of its tokenizer and its template, which need no slot."""
+        return await self.backend.post(path, body)
+
     def reserve(self, attempt: Attempt, leased: Collection[str]) -> None:
         """Called as the request leaves the queue, before any other can be placed."""
 
@@ -138,13 +144,24 @@ class Driver:
         """Surrounds the request itself. Fills in the reservation, and reads the outcome."""
         yield
 
+    async def answer(self, attempt: Attempt) -> Any:
+        """The reply to a call that does not stream, as the engine would give it."""
+        async with self.send(attempt) as response:
+            return await client.read_json(response)
+
+    @asynccontextmanager
+    async def stream(self, attempt: Attempt) -> AsyncIterator[client.Arrivals]:
+        """Entered once the backend has accepted the call."""
+        async with self.send(attempt) as response:
+            await client.expect_stream(response)
+            yield client.read_events(response)
+
     def send(
-        self, attempt: Attempt, headers: dict[str, str] | None = None
+        self, attempt: Attempt, headers: dict[str, str] | None = None, fields: Json | None = None
     ) -> AbstractAsyncContextManager[ClientResponse]:
         call, profile = attempt.ticket.call, self.backend.profile
-        data = orjson.dumps(
-            call.body | {"model": profile.remote_model} | attempt.reservation.fields
-        )
+        added = {"model": profile.remote_model} | attempt.reservation.fields
+        data = orjson.dumps(call.body | (fields or {}) | added)
         headers = {SCOPE_HEADER: attempt.ticket.user.scope} | (headers or {})
         return self.backend.client.open(
             "POST", call.path, data, headers=headers, query=profile.routing

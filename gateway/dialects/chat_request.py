@@ -87,13 +87,7 @@ def function_tool(name: str, description: str | None, parameters: Json | None) -
 
 def tool_fields(tools: list[Json], mode: str | None, name: str | None, parallel: bool) -> Json:
     """`mode` is auto, none or required. `name` is the tool to call, if the client chose one."""
-    choice: Json | str | None = mode
-    if name is not None:
-        # llama-server knows only the modes, and with a single tool a mode says the same.
-        is_the_only_tool = [tool["function"]["name"] for tool in tools] == [name]
-        choice = (
-            "required" if is_the_only_tool else {"type": "function", "function": {"name": name}}
-        )
+    choice = mode if name is None else {"type": "function", "function": {"name": name}}
     if not tools and choice in ("auto", "none", None):
         return {}
     is_single = name is not None or not parallel

@@ -3,18 +3,16 @@
 import asyncio
 import time
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
-from aiohttp import ClientResponse, web
+from aiohttp import web
 
 from engine.protocol.drain import Drain
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.web import read_json
 from gateway.auth.callers import USER
-from gateway.backends import client
 from gateway.backends.attempt import Attempt
-from gateway.backends.client import BackendError
+from gateway.backends.client import Arrivals, BackendError
 from gateway.backends.registry import Registry
 from gateway.dialects.base import Dialect
 from gateway.http.responder import Responder
@@ -68,40 +66,41 @@ class Relay:
 
     async def _forward(self, attempt: Attempt, responder: Responder, entry: Entry) -> None:
         entry.attempt = attempt
-        call, backend = attempt.ticket.call, attempt.backend
-        async with backend.driver.send(attempt) as response:
-            responder.headers["X-Warmslot-Backend"] = backend.name
-            if call.dropped_messages:
-                responder.headers["X-Warmslot-Dropped-Messages"] = str(call.dropped_messages)
-            if call.is_stream:
-                await client.expect_stream(response)
+        driver = attempt.backend.driver
+        if attempt.ticket.call.is_stream:
+            async with driver.stream(attempt) as arrivals:
+                responder.headers |= _headers(attempt)
                 await responder.begin()
-                await self._relay_stream(response, attempt, responder, entry)
-            else:
-                whole = await client.read_json(response)
-                for result in whole if isinstance(whole, list) else [whole]:
-                    _account(result, attempt)
-                responder.answer(whole)
+                await self._relay_stream(arrivals, attempt, responder, entry)
+        else:
+            whole = await driver.answer(attempt)
+            responder.headers |= _headers(attempt)
+            for result in whole if isinstance(whole, list) else [whole]:
+                _account(result, attempt)
+            responder.answer(whole)
 
     async def _relay_stream(
-        self, response: ClientResponse, attempt: Attempt, responder: Responder, entry: Entry
+        self, arrivals: Arrivals, attempt: Attempt, responder: Responder, entry: Entry
     ) -> None:
         has_ended, outcome = False, attempt.outcome
-        async for arrived in client.read_events(response):
-            chunks = list(takewhile(lambda chunk: "error" not in chunk, arrived))
+        async for chunks in arrivals:
             for chunk in chunks:
                 has_ended |= _account(chunk, attempt) or _is_finish(chunk)
-            if chunks:
-                await responder.send(chunks)
-            if chunks and "prompt_progress" not in chunks[-1]:
+            await responder.send(chunks)
+            if "prompt_progress" not in chunks[-1]:
                 entry.tokens_arrived(time.monotonic())
                 if outcome.is_prefilling:
                     self._dispatcher.note_first_token(attempt)
                 outcome.chunks += len(chunks)
-            if len(chunks) < len(arrived):
-                raise client.as_error(arrived[len(chunks)])
         if not has_ended:
             raise BackendError("its stream ended early")
+
+
+def _headers(attempt: Attempt) -> dict[str, str]:
+    headers = {"X-Warmslot-Backend": attempt.backend.name}
+    if dropped := attempt.ticket.call.dropped_messages:
+        headers["X-Warmslot-Dropped-Messages"] = str(dropped)
+    return headers
 
 
 def _account(result: Any, attempt: Attempt) -> bool:

@@ -21,6 +21,8 @@ class Usage:
     slot: int | None = None
     has_thought: bool = False
     is_reported: bool = False
+    has_run_on: bool = False
+    """The gateway ended the reply, so the backend has generated some more than is counted."""
 
     @property
     def computed(self) -> int:

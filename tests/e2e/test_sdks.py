@@ -156,14 +156,13 @@ def test_anthropics_first_event_counts_the_prompt(users, opening):
     assert usage.input_tokens + usage.cache_read_input_tokens == answer.prompt_tokens
 
 
-def test_a_stop_sequence_ends_the_reply_and_the_engine_names_it(gateway, users, opening):
+def test_a_stop_sequence_ends_the_reply_and_is_named(users, opening):
     claude = users[sdks.Anthropic]
     whole = claude.ask(opening).text
     stop = whole.strip()[-3:]
     message = claude.client.messages.create(**claude.fields(opening), stop_sequences=[stop])
     assert claude.answer(message).text == whole.partition(stop)[0]
-    expected = ("stop_sequence", stop) if "--model" in gateway.command else ("end_turn", None)
-    assert (message.stop_reason, message.stop_sequence) == expected
+    assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", stop)
 
 
 def test_a_previous_response_cannot_be_continued(users):

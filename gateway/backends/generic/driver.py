@@ -65,6 +65,12 @@ class GenericDriver(Driver):
             if self.refusal(user, call):
                 raise PlaceAgainError
         attempt.reservation.fields |= thinking.request_fields(call, self.backend.profile.vendor)
+        match call.body:  # not all of them take a name, and with one tool a mode says the same
+            case {
+                "tools": [{"function": {"name": only}}],
+                "tool_choice": {"function": {"name": named}},
+            } if only == named:
+                attempt.reservation.fields["tool_choice"] = "required"
         with self._affinity.running(attempt):
             yield
 

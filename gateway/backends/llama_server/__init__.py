@@ -9,6 +9,7 @@
 | `leased_slot` | Gets one slot ready for a request |
 | `guard`, `proofs`, `abandoned` | Keep a request from reaching another tenant's tokens |
 | `slot_files`, `rotation` | Saves and restores slots, within a budget |
+| `answers` | Makes its replies and refusals those of the engine |
 | `advice` | Says what a server's flags cost |
 | `swapping` | Loads the models of a server in router mode |
 """

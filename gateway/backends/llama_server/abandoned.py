@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
+from aiohttp import ClientResponse
+
 from engine.protocol.errors import RequestError
 from gateway.backends.attempt import Attempt
 from gateway.backends.client import BackendError
@@ -12,6 +14,7 @@ from gateway.backends.llama_server.server import Server
 
 LONGEST_WAY_SECONDS = 10.0
 LOOK_AGAIN_SECONDS = 0.05
+LOOKS_AFTER_HANG_UP, BETWEEN_LOOKS_SECONDS = 10, 0.01  # each look also waits for a decode step
 
 
 @contextmanager
@@ -31,6 +34,22 @@ def if_abandoned(
         if server.tenants.may_mix and attempt.outcome.is_prefilling:
             wait_for(asyncio.create_task(_arrival(server, slots, deadline)))
         raise
+
+
+async def hang_up(server: Server, reply: ClientResponse, slot: int | None) -> None:
+    """Wait until the server has noticed, or it would give the chat's next turn another slot."""
+
+    async def running() -> set[int]:
+        seen = await server.api.slots()
+        return {one.task for one in seen if one.is_busy and slot in (None, one.number)}
+
+    with suppress(BackendError):
+        tasks = await running()
+        reply.close()
+        for _ in range(LOOKS_AFTER_HANG_UP if tasks else 0):
+            await asyncio.sleep(BETWEEN_LOOKS_SECONDS)
+            if tasks - await running():
+                return
 
 
 async def _arrival(server: Server, slots: Collection[int], deadline: float) -> None:

@@ -7,16 +7,20 @@ request names a slot. Otherwise the server chooses, since naming one would skip 
 import asyncio
 from collections.abc import AsyncIterator, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any
 
-from engine.protocol.errors import RequestError
+from engine.protocol.errors import Json, RequestError
 from gateway.auth.keys import User
 from gateway.backends.affinity import Affinity
 from gateway.backends.attempt import Attempt, Candidate
 from gateway.backends.backend import Backend
-from gateway.backends.client import BackendError
+from gateway.backends.client import Arrivals, BackendError
 from gateway.backends.driver import Driver, PlaceAgainError, Surroundings
 from gateway.backends.llama_server import advice
 from gateway.backends.llama_server.abandoned import if_abandoned
+from gateway.backends.llama_server.answers import embeddings, mistakes
+from gateway.backends.llama_server.answers.generation import Generation
+from gateway.backends.llama_server.answers.named_tool import NamedTool, follows_schemas
 from gateway.backends.llama_server.examination import Examination
 from gateway.backends.llama_server.guard import Guard, several_completions
 from gateway.backends.llama_server.leased_slot import LeasedSlot
@@ -25,7 +29,7 @@ from gateway.backends.llama_server.server import Server
 from gateway.backends.llama_server.slot_files import PREAMBLE, Outgrown, SlotFiles
 from gateway.backends.llama_server.slots import SlotLease, Slots
 from gateway.backends.tokenizers import SegmentTokenizer
-from gateway.request.calls import AUDIO, Call
+from gateway.request.calls import AUDIO, CHAT, EMBEDDINGS, Call
 from gateway.request.template_rules import try_template
 from gateway.state.fingerprint import Fingerprint
 from gateway.state.index import Holder, Matches
@@ -41,7 +45,7 @@ class LlamaServerDriver(Driver):
         self._files = SlotFiles(server, surroundings.backends, outgrown)
         self.examination = Examination(server, self.slots)
         self._affinity = Affinity(backend.owner, self.index)
-        self.tokenizer = SegmentTokenizer(backend.post)
+        self.tokenizer = SegmentTokenizer(self.ask)
         self._unnamed = f"{server.name}|unnamed"
         """Leased by each request that names no slot."""
 
@@ -56,6 +60,7 @@ class LlamaServerDriver(Driver):
     async def probe(self) -> None:
         await self.server.api.find_routes()
         self.embeds = self.server.api.embeds
+        self.server.follows_schemas = await follows_schemas(self.backend.post)
         outdated = await self.examination.run()
         for other in self.surroundings.backends():
             if outdated and isinstance(other.driver, LlamaServerDriver):
@@ -183,15 +188,36 @@ class LlamaServerDriver(Driver):
         self.slots.reserved[source.slot] = attempt
         return asyncio.create_task(self._hand_over(attempt, source.slot))
 
+    async def ask(self, path: str, body: Json) -> Any:
+        if path == "/apply-template":  # the guard relies on this being the prompt that is sent
+            body = body | self._tool_fields(body)
+        async with mistakes.told_apart(self.backend.post, path, body):
+            return await super().ask(path, body)
+
     @asynccontextmanager
     async def hold(self, attempt: Attempt) -> AsyncIterator[None]:
+        call = attempt.ticket.call
+        if call.path == CHAT:
+            attempt.reservation.fields |= self._tool_fields(call.body)
+        sent = call.body | attempt.reservation.fields
         try:
-            async with self._surround(attempt):
+            async with (
+                mistakes.told_apart(self.backend.post, call.path, sent),
+                self._surround(attempt),
+            ):
                 yield
         except RequestError:
             if self.backend.profile.is_routed:  # which refuses a model that it has just unloaded
                 await self.server.watch.confirm_boot()
             raise
+
+    async def answer(self, attempt: Attempt) -> Any:
+        if attempt.ticket.call.path == EMBEDDINGS:
+            return await embeddings.embed(attempt)
+        return await Generation(self.server, attempt).answer()
+
+    def stream(self, attempt: Attempt) -> AbstractAsyncContextManager[Arrivals]:
+        return Generation(self.server, attempt).stream()
 
     def unreserve(self, attempt: Attempt) -> None:
         if attempt.reservation.slot is not None:
@@ -201,6 +227,10 @@ class LlamaServerDriver(Driver):
     @property
     def _names_slots(self) -> bool:
         return self.server.uses_files or self.server.is_guarded
+
+    def _tool_fields(self, body: Json) -> Json:
+        named = NamedTool.of(body, follows_schemas=self.server.follows_schemas)
+        return named.fields if named else {}
 
     def _surround(self, attempt: Attempt) -> AbstractAsyncContextManager[None]:
         call = attempt.ticket.call

@@ -95,7 +95,8 @@ class LeasedSlot:
                 lease.note = None
         if not usage.is_reported or several_completions(call):
             return
-        note.tokens, note.is_counted = usage.prompt + max(0, usage.generated - 1), True
+        note.tokens = usage.prompt + max(0, usage.generated - 1)
+        note.is_counted = not usage.has_run_on
         note.unsaved_tokens = usage.computed + usage.generated
         note.unsaved_tokens += before.unsaved_tokens if before else 0
         note.proof = guard.proof_of(self._prompt) if len(self._prompt) == usage.prompt else None

@@ -23,6 +23,8 @@ class Server:
         """Some builds report a restore, and then reuse none of it."""
         self.rewinding = Payoff(trust=0.5)
         """Window and hybrid models can only go on from the very end of what a slot holds."""
+        self.follows_schemas = False
+        """Whether it holds an answer to a schema, and leaves the prompt as it was."""
 
     @property
     def process(self) -> Process:

@@ -3,7 +3,7 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine.protocol.web import json_response, read_json
+from engine.protocol.web import MENDS_TEXT, json_response, read_json
 from gateway.dialects.base import Service
 from gateway.dialects.ollama import models
 from gateway.dialects.ollama.base import OllamaDialect
@@ -31,6 +31,7 @@ def _handler(service: Service, dialect: type[OllamaDialect]) -> Handler:
 
     async def handle(request: web.Request) -> web.StreamResponse:
         """A request with no input asks to load a model. Long ones are not parsed twice to see."""
+        request[MENDS_TEXT] = True  # as Go's reader does for Ollama
         if (request.content_length or 0) <= LONGEST_LOAD_REQUEST:
             body = await read_json(request)
             if not any(map(body.get, dialect.inputs)):

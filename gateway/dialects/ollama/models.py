@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 
 from engine.protocol.errors import Json
 from engine.protocol.options import Fields
-from engine.protocol.web import json_response, read_json
+from engine.protocol.web import MENDS_TEXT, json_response, read_json
 from gateway.dialects.base import ModelCard, Service
 
 # Clients read this as Ollama's version, and turn features off or refuse to start below theirs.
@@ -40,6 +40,7 @@ def routes(service: Service) -> list[web.RouteDef]:
         return json_response({"models": [*map(_running, service.models(request))]})
 
     async def show(request: web.Request) -> web.Response:
+        request[MENDS_TEXT] = True
         name = ShowRequest.read(await read_json(request)).model
         return json_response(_shown(service.model(request, name)))
 

@@ -91,7 +91,6 @@ def test_documents_and_search_results_become_text_and_opaque_blocks_vanish():
             {"type": "function", "function": {"name": "b"}},
             False,
         ),
-        (TOOLS[1:], {"type": "tool", "name": "b"}, "required", False),
     ],
 )
 def test_tool_choice_keeps_its_meaning(tools, choice, expected, parallel):
