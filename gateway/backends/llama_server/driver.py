@@ -216,8 +216,10 @@ class LlamaServerDriver(Driver):
             return await embeddings.embed(attempt)
         return await Generation(self.server, attempt).answer()
 
-    def stream(self, attempt: Attempt) -> AbstractAsyncContextManager[Arrivals]:
-        return Generation(self.server, attempt).stream()
+    @asynccontextmanager
+    async def stream(self, attempt: Attempt) -> AsyncIterator[Arrivals]:
+        async with Generation(self.server, attempt).stream() as arrivals:
+            yield arrivals
 
     def unreserve(self, attempt: Attempt) -> None:
         if attempt.reservation.slot is not None:

@@ -64,6 +64,7 @@ def server(build, models, tmp_path_factory):
     flags = {
         "thinker": (models["full"], "-c", 32768, "-np", 2, "--slot-save-path", folder, *thinks),
         "loose": (models["full"], "-c", 16384, *loose),
+        "plain": (models["full"], "-c", 16384),
         "encoder": (bert, "--embeddings", "-c", 256, "-np", 1),
         "narrow": (bert, "--embeddings", "-c", 256, "-np", 1, "-b", 64, "-ub", 64),
     }
@@ -205,9 +206,12 @@ def test_a_named_tool_is_the_one_that_is_called(server, path, streams):
 @pytest.mark.parametrize("model", ["thinker", "loose"])
 def test_naming_a_tool_leaves_the_prompt_cached(server, model):
     messages = [user(text("naming", 300))]
-    silent = {"logit_bias": [["a", -50]]}  # on the loose template, `all` begins a text
-    fields = {"model": model, "ignore_eos": False} | AT_ONCE
-    free = chat(server, messages, KEY, tools=TOOLS, max_tokens=1, **fields)
+    fields = {"model": model} | AT_ONCE
+    # On the loose template, `all` begins a text.
+    talking, silent = ({"logit_bias": [["a", bias]]} for bias in (50, -50))
+    free = chat(
+        server, messages, KEY, tools=TOOLS, max_tokens=1, ignore_eos=False, **talking, **fields
+    )
     named = chat(server, messages, KEY, max_tokens=200, **naming("news"), **silent, **fields)
 
     assert [call["function"]["name"] for call in named.message["tool_calls"]] == ["news"]
@@ -254,7 +258,7 @@ def test_the_start_of_a_stop_string_is_not_lost_at_the_end(server, streams):
 
 def test_each_choice_stops_by_itself(server):
     grammar = 'root ::= [ab] "x"{0,4} [XYZ] "......"'
-    body = {"model": "loose", "messages": [user("Hi")], "n": 3, "grammar": grammar, "seed": 1}
+    body = {"model": "plain", "messages": [user("Hi")], "n": 3, "grammar": grammar, "seed": 1}
     body |= {"stop": ["X", "Y"], "temperature": 100, "samplers": "t"}
     # The server has had one scope alone, so it may give several.
     reply = post(server, CHAT, body, KEY).json()
@@ -268,10 +272,12 @@ def test_each_choice_stops_by_itself(server):
     assert reply["usage"]["prompt_tokens"] == alone["usage"]["prompt_tokens"]
 
 
-@pytest.mark.parametrize(("model", "keys"), [("loose", ["red"]), ("thinker", ["red", "green"])])
+@pytest.mark.parametrize(("model", "keys"), [("plain", ["red"]), ("thinker", ["red", "green"])])
 def test_stopped_replies_keep_a_chat_warm_and_private_and_count_right(server, model, keys):
     upstream, ending = server.upstreams[model], {"grammar": 'root ::= "Yes." [a-z]{999}'}
-    fields = {"model": model, "stop": ["."], "max_tokens": 2000} | ending | AT_ONCE
+    fields = (
+        {"model": model, "stop": ["."], "max_tokens": 2000, "ignore_eos": False} | ending | AT_ONCE
+    )
     before, reported = computed(upstream), 0
     histories = {(key, n): [system(text(f"warm {n}", 400))] for n in range(2) for key in keys}
     for turn in range(3):
@@ -358,7 +364,10 @@ MISTAKES = [
     (EMBEDDINGS, {"model": "encoder", "input": []}),
     (EMBEDDINGS, {"model": "encoder", "input": "a", "encoding_format": 5}),
     (EMBEDDINGS, {"model": "encoder", "input": "a", "dimensions": tiny_bert.WIDTH + 1}),
-    ("/v1/messages/count_tokens", {"tools": [{"name": "t", "input_schema": {"type": "x"}}]}),
+    (
+        "/v1/messages/count_tokens",
+        {"output_format": {"type": "json_schema", "schema": {"type": 5}}},
+    ),
 ]
 
 

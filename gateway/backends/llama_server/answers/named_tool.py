@@ -39,10 +39,10 @@ class NamedTool:
                 return None
         if not (function := next((f for f in functions if f["name"] == name), None)):
             raise _invalid("tool_choice", "it asks for a tool that is not in `tools`")
-        # A schema would have to match the prefill too.
-        if follows_schemas and not ends_in_prefill(body):
-            return cls(name, _as_json_answer(function), is_written_as_json=True)
-        return cls(name, _as_only_tool(function, functions, body), is_written_as_json=False)
+        as_json = follows_schemas and not ends_in_prefill(body)  # which would have to match too
+        fields = _as_json_answer(function) if as_json else _as_only_tool(function, functions, body)
+        # Older builds abort where a grammar allows only the end token, and that is banned.
+        return cls(name, fields | {"ignore_eos": False}, as_json)
 
 
 def ends_in_prefill(body: Json) -> bool:
