@@ -18,6 +18,7 @@ UPLOAD_SECONDS = 60
 ENCODINGS = ("gzip", "deflate", "br", "zstd")  # which aiohttp inflates, a bounded part at a time
 MENDS_TEXT = web.RequestKey("mends_text", bool)
 """Set where an API reads broken Unicode as U+FFFD, and does not refuse it."""
+MAX_LONE_SURROGATES = 100_000  # no other thread runs while they are replaced
 LONE_SURROGATE = re.compile(
     rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f][0-9a-f]{2})", re.IGNORECASE
 )
@@ -67,7 +68,8 @@ async def _parse(data: bytes, request: web.Request) -> Any:
 def _mended(data: bytes) -> bytes:
     # No UTF-8 has this byte. It stands in for escaped backslashes, which begin no escape.
     valid = data.decode(errors="replace").encode().replace(rb"\\", b"\xff")
-    return LONE_SURROGATE.sub("\ufffd".encode(), valid).replace(b"\xff", rb"\\")
+    whole = LONE_SURROGATE.sub("\ufffd".encode(), valid, count=MAX_LONE_SURROGATES)
+    return whole.replace(b"\xff", rb"\\")
 
 
 def _check_values(data: bytes) -> None:
