@@ -10,7 +10,8 @@ from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet
 from gateway.backends.llama_server.swapping import ModelSwapper
 from gateway.config.settings import Settings
-from gateway.request.calls import Call
+from gateway.request.calls import CHAT, Call
+from gateway.request.fitting.media import modalities_in
 
 
 class Registry:
@@ -86,6 +87,10 @@ class Registry:
         if len(backends) > 1:
             backends = [
                 backend for backend in backends if backend.driver.can_serve(call)
+            ] or backends
+            media = modalities_in(call.body["messages"]) if call.path == CHAT else set()
+            backends = [
+                b for b in backends if not media & b.driver.template_rules.unread_media
             ] or backends
         backends = [backend for backend in backends if backend.driver.is_loaded] or backends
         refusals = {backend: backend.driver.refusal(user, call) for backend in backends}

@@ -146,6 +146,7 @@ class Settings(Section, ModelSettings, BaseSettings):
     rewrite_late_system: bool = Field(
         True, description="turn refused mid-list system messages into user text"
     )
+    fit_history: bool = Field(True, description="change what else a template would refuse or drop")
 
     @field_validator("keys")
     @classmethod

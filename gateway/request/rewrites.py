@@ -1,11 +1,14 @@
-"""The only two changes that the gateway makes to what a model reads."""
+"""The changes that the gateway makes to what a model reads."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from engine.protocol.errors import Json
 from engine.protocol.messages import SYSTEM_ROLES
 from gateway.request.calls import Call
 from gateway.request.conversation import text_of
+from gateway.request.fitting import history, media, thinking
+from gateway.request.template_rules import TemplateRules
 
 BILLING_HEADER = "x-anthropic-billing-header:"
 
@@ -26,32 +29,28 @@ def drop_billing_header(call: Call) -> Call:
     return _rewritten(call, messages or [first], "billing_header")
 
 
-def inline_late_system(call: Call) -> Call:
-    """Render a mid-list system message as user text. At the top, it would break every prefix."""
-    original = call.body["messages"]
-    if not any(message.get("role") in SYSTEM_ROLES for message in original[1:]):
+def leave_out_media(call: Call, unread: Collection[str]) -> Call:
+    """An old image would otherwise fail every later turn. A new one is refused."""
+    media.refuse_new(call.body["messages"], unread)
+    return _rewritten(call, media.with_placeholders(call.body["messages"], unread), "old_media")
+
+
+def fit_to_template(call: Call, rules: TemplateRules) -> Call:
+    body, made = call.body, []
+    if not all(map(history.is_well_formed, body["messages"])):
         return call
-    messages = original[:1]
-    was_moved = False
-    for message in original[1:]:
-        is_moved, last = message.get("role") in SYSTEM_ROLES, messages[-1]
-        # The templates that refuse such messages often insist that roles alternate, too.
-        if is_moved:
-            joins = last.get("role") in ("user", *SYSTEM_ROLES)
-        else:
-            joins = was_moved and message.get("role") == last.get("role") == "user"
-        if joins:
-            messages[-1] = last | {"content": [*_parts(last), *_parts(message)]}
-        else:
-            messages.append(message | {"role": "user"} if is_moved else message)
-        was_moved = is_moved
-    return _rewritten(call, messages, "late_system")
+    if rules.thinking_tags:
+        before, body = body, thinking.prefill_as_thinking(body, rules.thinking_tags)
+        if body is not before:
+            made.append("thinking_prefill")
+    if rules.refused_efforts:
+        before, body = body, thinking.nearest_effort(body, rules.refused_efforts)
+        if body != before:
+            made.append("effort")
+    needed = rules.repairs_with_tools if body.get("tools") else rules.repairs
+    messages, repaired = history.repair(body["messages"], needed)
+    return _rewritten(replace(call, body=body), messages, *made, *repaired)
 
 
-def _parts(message: Json) -> list[Json]:
-    content = message.get("content")
-    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
-
-
-def _rewritten(call: Call, messages: list[Json], name: str) -> Call:
-    return replace(call, body=call.body | {"messages": messages}, rewrites=(*call.rewrites, name))
+def _rewritten(call: Call, messages: list[Json], *names: str) -> Call:
+    return replace(call, body=call.body | {"messages": messages}, rewrites=(*call.rewrites, *names))

@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from typing import Literal
 
 from pydantic import StrictBool
@@ -18,6 +20,8 @@ from gateway.config.settings import Settings
 from gateway.request import calls, rewrites, trimming
 from gateway.request.calls import Call
 from gateway.request.conversation import Outline, check_messages
+from gateway.request.fitting.media import modalities_in
+from gateway.request.template_rules import SYSTEM_REPAIRS, TemplateRules
 
 # Clients cannot choose a slot, shift KV, or read a server's debugging output.
 FORBIDDEN_FIELDS = {"id_slot", "slot_id", "n_cache_reuse", "verbose"}
@@ -63,15 +67,29 @@ class Intake:
             check_messages(body)
             if self._settings.drop_billing_header:
                 call = rewrites.drop_billing_header(call)
-        return call, model, self._registry.eligible(user, model, call)
+        backends = self._registry.eligible(user, model, call)
+        if call.path == calls.CHAT and self._settings.fit_history:
+            unread = modalities_in(body["messages"]) & _rules_of(backends).unread_media
+            if unread:
+                call = rewrites.leave_out_media(call, unread)
+                backends = self._registry.eligible(user, model, call)
+        return call, model, backends
 
     def for_template(self, call: Call, backends: list[Backend]) -> Call:
-        is_refused = not all(
-            backend.driver.template_rules.takes_late_system for backend in backends
-        )
-        if call.path == calls.CHAT and is_refused and self._settings.rewrite_late_system:
-            return rewrites.inline_late_system(call)
-        return call
+        if call.path != calls.CHAT:
+            return call
+        rules = _rules_of(backends)
+        if not self._settings.fit_history:
+            rules = TemplateRules(
+                rules.repairs & SYSTEM_REPAIRS, rules.repairs_with_tools & SYSTEM_REPAIRS
+            )
+        if not self._settings.rewrite_late_system:
+            rules = replace(
+                rules,
+                repairs=rules.repairs - SYSTEM_REPAIRS,
+                repairs_with_tools=rules.repairs_with_tools - SYSTEM_REPAIRS,
+            )
+        return rewrites.fit_to_template(call, rules)
 
     def _generation_fields(self, call: Call) -> Json:
         options = GatewayOptions.read(call.body)
@@ -117,3 +135,8 @@ class Intake:
                 call, body=call.body | {"prompt": fitted.tolist()}, dropped_tokens=dropped
             )
         return call
+
+
+def _rules_of(backends: list[Backend]) -> TemplateRules:
+    rules = [backend.driver.template_rules for backend in backends]
+    return reduce(or_, rules or [TemplateRules()])

@@ -63,7 +63,7 @@ class LlamaServerDriver(Driver):
         for slot in self.slots.numbers if self._names_slots else ():
             await self.slots.recall(slot)
             await self._files.recall(slot, await self.slots.rotation(slot), outdated)
-        self.template_rules = await try_template(self.backend.post)
+        self.template_rules = await try_template(self.backend.post, self.backend.profile.props)
 
     def refusal(self, user: User, call: Call) -> RequestError | None:
         server, presence = self.server, self.ledger.presence

@@ -41,7 +41,7 @@ class WorkerDriver(Driver):
     async def probe(self) -> None:
         await super().probe()
         if "completion" in self.backend.capabilities:
-            self.template_rules = await try_template(self.backend.post)
+            self.template_rules = await try_template(self.backend.post, self.backend.profile.props)
 
     def keep_watching(self, on_lost: Callable[[], None]) -> None:
         if "completion" in self.backend.capabilities and (not self._feed or self._feed.done()):
