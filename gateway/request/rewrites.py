@@ -7,7 +7,7 @@ from engine.protocol.errors import Json
 from engine.protocol.messages import SYSTEM_ROLES
 from gateway.request.calls import Call
 from gateway.request.conversation import text_of
-from gateway.request.fitting import history, media, thinking
+from gateway.request.fitting import effort, history, media, prefill
 from gateway.request.template_rules import TemplateRules
 
 BILLING_HEADER = "x-anthropic-billing-header:"
@@ -36,20 +36,26 @@ def leave_out_media(call: Call, unread: Collection[str]) -> Call:
 
 
 def fit_to_template(call: Call, rules: TemplateRules) -> Call:
-    body, made = call.body, []
-    if not all(map(history.is_well_formed, body["messages"])):
+    if not all(map(history.is_well_formed, call.body["messages"])):
         return call
-    if rules.thinking_tags:
-        before, body = body, thinking.prefill_as_thinking(body, rules.thinking_tags)
-        if body is not before:
-            made.append("thinking_prefill")
+    needed = rules.repairs_with_tools if call.body.get("tools") else rules.repairs
     if rules.refused_efforts:
-        before, body = body, thinking.nearest_effort(body, rules.refused_efforts)
-        if body != before:
-            made.append("effort")
-    needed = rules.repairs_with_tools if body.get("tools") else rules.repairs
-    messages, repaired = history.repair(body["messages"], needed)
-    return _rewritten(replace(call, body=body), messages, *made, *repaired)
+        call = _changed(call, effort.nearest(call.body, rules.refused_efforts), "effort")
+    if rules.thinking_tags:
+        call = _changed(
+            call, prefill.as_thinking(call.body, rules.thinking_tags), "thinking_prefill"
+        )
+    if "empty_prefill" in needed:
+        call = _changed(call, prefill.drop_if_empty(call.body), "empty_prefill")
+    messages, made = history.repair(call.body["messages"], needed)
+    call = _rewritten(call, messages, *made)
+    if "two_prefills" in needed:  # which changes nothing that the model reads
+        call = replace(call, body=prefill.mark_after_reply(call.body))
+    return call
+
+
+def _changed(call: Call, body: Json, name: str) -> Call:
+    return call if body == call.body else replace(call, body=body, rewrites=(*call.rewrites, name))
 
 
 def _rewritten(call: Call, messages: list[Json], *names: str) -> Call:

@@ -4,13 +4,16 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
+from itertools import compress
+from operator import not_
 from typing import Any
 
 from engine.protocol.errors import Json, RequestError
 from gateway.request import trial_chats
+from gateway.request.fitting.effort import EFFORTS
 from gateway.request.fitting.history import repair
 from gateway.request.fitting.media import MEDIA
-from gateway.request.fitting.thinking import EFFORTS, ThinkingTags
+from gateway.request.fitting.prefill import ThinkingTags
 from gateway.request.trial_chats import Trial
 
 SYSTEM_REPAIRS = frozenset({"second_system", "late_system"})
@@ -43,40 +46,47 @@ class TemplateRules:
 
 
 async def try_template(post: Post, props: Json) -> TemplateRules:
-    modalities = props.get("modalities", {})
+    modalities = props.get("modalities", dict.fromkeys(MEDIA.values(), True))
     unread = frozenset(name for name in MEDIA.values() if not modalities.get(name))
     template = _Template(post)
-    return TemplateRules(
-        *await asyncio.gather(
-            template.repairs({}),
-            template.repairs(trial_chats.TOOLS),
-            template.refused_efforts(),
-            template.thinking_tags(),
-        ),
-        unread_media=unread,
+    if not await template.render(trial_chats.chat("user")):
+        # Nothing can be learnt, and these do no harm.
+        return TemplateRules(SYSTEM_REPAIRS, SYSTEM_REPAIRS, unread_media=unread)
+    (without_tools, with_tools), efforts, tags = await asyncio.gather(
+        template.repairs(), template.refused_efforts(), template.thinking_tags()
     )
+    return TemplateRules(without_tools, with_tools, efforts, tags, unread)
 
 
 class _Template:
     def __init__(self, post: Post) -> None:
         self._post = post
         self._room = asyncio.Semaphore(TRIALS_AT_ONCE)
+        self._lists_tools = False
 
-    async def repairs(self, fields: Json) -> frozenset[str]:
-        if not await self._render(trial_chats.chat("user"), fields):
-            return SYSTEM_REPAIRS  # nothing can be learnt, and most templates want these
-        needed: set[str] = set()
+    async def repairs(self) -> tuple[frozenset[str], frozenset[str]]:
+        """Those for a request without tools, and with them."""
+        offer = await self.render(trial_chats.chat("user"), trial_chats.TOOLS)
+        self._lists_tools = trial_chats.ABOUT in offer
+        needed: dict[bool, set[str]] = {False: set(), True: set()}
         for trials in trial_chats.ROUNDS:
-            trials = [trial for trial in trials if not needed & {trial.repair, trial.unless}]
-            passed = await asyncio.gather(*(self._passes(t, needed, fields) for t in trials))
-            needed |= {t.repair for t, ok in zip(trials, passed, strict=True) if not ok}
-        return frozenset(needed)
+            cases = [
+                (trial, has_tools)
+                for trial in trials
+                for has_tools in ((False, True) if trial.depends_on_tools else (trial.has_calls,))
+                if not needed[has_tools] & {trial.repair, trial.unless}
+            ]
+            passed = await asyncio.gather(*(self._passes(t, needed[h], h) for t, h in cases))
+            for trial, has_tools in compress(cases, map(not_, passed)):
+                for kind in (has_tools,) if trial.depends_on_tools else needed:
+                    needed[kind].add(trial.repair)
+        return frozenset(needed[False]), frozenset(needed[True])
 
     async def refused_efforts(self) -> frozenset[str]:
         async def takes(effort: str) -> bool:
             kwargs = {"reasoning_effort": effort, "enable_thinking": True}
             fields = {"chat_template_kwargs": kwargs}
-            return bool(await self._render(trial_chats.chat("user"), fields))
+            return bool(await self.render(trial_chats.chat("user"), fields))
 
         if await takes("unheard-of"):
             return frozenset()
@@ -86,28 +96,34 @@ class _Template:
     async def thinking_tags(self) -> ThinkingTags | None:
         fields = {"chat_template_kwargs": {"enable_thinking": True}}
         question, prefill = trial_chats.chat("user"), trial_chats.THOUGHTFUL_PREFILL
-        prompt = await self._render([*question, prefill], fields)
+        prompt = await self.render([*question, prefill], fields)
         before, _, rest = prompt.partition(prefill["reasoning_content"])
         closing = rest.partition(prefill["content"])[0].strip()
         if not (closing and (opening := OPENING_TAG.search(before))):
             return None
         tag = opening[0].strip()
-        is_opened = (await self._render(question, fields)).rstrip().endswith(tag)
+        is_opened = (await self.render(question, fields)).rstrip().endswith(tag)
         return ThinkingTags(tag, closing, is_opened)
 
-    async def _passes(self, trial: Trial, needed: Collection[str], fields: Json) -> bool:
-        prompt = await self._render(repair(trial.messages, needed)[0], fields)
-        if not trial.is_whole(prompt):
-            return False
-        return not trial.unlike or prompt != await self._render(
-            repair(trial.unlike, needed)[0], fields
-        )
-
-    async def _render(self, messages: list[Json], fields: Json) -> str:
+    async def render(self, messages: list[Json], fields: Json | None = None) -> str:
         """Empty if the template refuses."""
         async with self._room:
             try:
-                answer = await self._post("/apply-template", {"messages": messages} | fields)
+                answer = await self._post(
+                    "/apply-template", {"messages": messages} | (fields or {})
+                )
             except RequestError:
                 return ""
         return str(answer["prompt"])
+
+    async def _passes(self, trial: Trial, needed: Collection[str], has_tools: bool) -> bool:
+        fields = trial_chats.TOOLS if has_tools else {}
+        prompt = await self.render(repair(trial.messages, needed)[0], fields)
+        if not trial.is_whole(prompt):
+            return False
+        if has_tools and self._lists_tools and trial_chats.ABOUT not in prompt:
+            return False
+        if trial.against is None:
+            return True
+        holds, other = trial.against
+        return holds(prompt, await self.render(repair(other, needed)[0], fields))

@@ -9,8 +9,9 @@ from bench.tools import llama_source
 from engine.protocol.errors import RequestError
 from gateway.request import rewrites
 from gateway.request.calls import CHAT, Call
-from gateway.request.fitting.thinking import EFFORTS
-from tests.engine.chat.support import tool
+from gateway.request.fitting.effort import EFFORTS
+from gateway.request.template_rules import try_template
+from tests.engine.chat.support import GPT_OSS, tool, unquoted
 
 NOT_FOR_CHAT = {
     "MiniMaxAI-MiniMax-Music3-tts": "speech",
@@ -20,10 +21,21 @@ NOT_FOR_CHAT = {
     "Qwen3-ASR": "transcription",
     "google-translategemma-4b-it": "translation",
 }
+REWRITE_THEMSELVES = {
+    "Mistral-Small-3.2-24B-Instruct-2506": "moves the tools to the last question",
+    "mistralai-Mistral-Nemo-Instruct-2407": "moves the tools and the system prompt there",
+    "Qwen3.5-4B": "drops an empty thought once its turn is over",
+    "StepFun3.5-Flash": "likewise",
+    "deepseek-ai-DeepSeek-V3.2": "likewise",
+    "muse-glimmer": "drops its own system prompt at a late system message",
+    "unsloth-Apriel-1.5": "likewise",
+    GPT_OSS: "drops the text before a call once its turn is over",
+}
 TOOLS = [tool(name, q={"type": "string", "description": "What"}) for name in ("lookup", "clock")]
+THOUGHT = "Hm."  # many templates drop it, once its turn is over
 WORD = re.compile(r"word\d{3}")
-# These two put text where a later turn may not have it. Merged prefills are parted again.
-UNSTEADY = {"no_user", "system_in_tool_loop", "two_prefills"}
+# These two put text where a later turn may not have it.
+UNSTEADY = {"no_user", "system_in_tool_loop"}
 
 
 def chat_templates():
@@ -36,6 +48,7 @@ class Conversation:
 
     def __init__(self, seed):
         self.random, self._numbers = random.Random(seed), itertools.count()
+        self.thinks = self.chance(0.4)
 
     def requests(self, turns):
         """Each one's history extends that of the one before."""
@@ -75,8 +88,8 @@ class Conversation:
 
     def reply(self):
         message = self.said("assistant")
-        if self.chance(0.3):
-            message["reasoning_content"] = "Hm."
+        if self.thinks and self.chance(0.7):
+            message["reasoning_content"] = THOUGHT
         elif self.chance(0.15):
             message |= dict.fromkeys(["reasoning_content", "tool_calls", "refusal"])
         if self.chance(0.2):
@@ -134,8 +147,29 @@ async def faults(post, rules, requests):
             start = earlier.body["messages"]
             if messages[: len(start)] != start:
                 found.append(("history changed", messages, body))
-            elif not prompt.startswith(earlier_stem):
+            elif not (prompt.startswith(earlier_stem) or THOUGHT in json.dumps(body)):
                 found.append(("prompt changed", (earlier_stem, prompt), body))
         earlier = call
         earlier_stem = prompt[: max((word.end() for word in WORD.finditer(prompt)), default=0)]
     return found
+
+
+async def check(name, post, conversations):
+    """Learns the template's rules as the gateway does, and then tries random conversations."""
+    rules = await try_template(post, {})
+    excused = {"prompt changed"} if name in REWRITE_THEMSELVES else set()
+    if name == GPT_OSS:  # it counts the text before a call as thinking, and drops it with that
+        excused.add("dropped")
+    for seed in range(conversations):
+        found = await faults(post, rules, Conversation(f"{name}{seed}").requests(4))
+        assert not [fault for fault in found if fault[0] not in excused]
+
+
+def on_engine(chat):
+    """Stands for a worker's `/apply-template`."""
+
+    async def post(_, body):
+        no_calls = {} if chat.supports_tools else {"tool_choice": "none"}
+        return {"prompt": chat.prepare(body | no_calls, unquoted).prompt}
+
+    return post

@@ -21,8 +21,8 @@ def text_part(text: str) -> Json:
 def joined(contents: Iterable[Any], separator: str = "\n") -> str | list[Json]:
     """A string unless there are media, since templates differ in what they put between parts."""
     parts = [part for content in contents for part in parts_of(content)]
-    if all(part["type"] == "text" for part in parts):
-        return separator.join(part["text"] for part in parts)
+    if all(part["type"] in ("text", "refusal") for part in parts):
+        return separator.join(part[part["type"]] for part in parts)
     return parts
 
 
@@ -69,6 +69,14 @@ def fill_missing_thinking(messages: list[Json]) -> list[Json]:
         if m["role"] == "assistant" and not m.get("reasoning_content")
         else m
         for m in history
+    ] + prefill
+
+
+def drop_thinking(messages: list[Json]) -> list[Json]:
+    """On a llama-server, Devstral's template loses the text of a reply that has thinking."""
+    history, prefill = split_prefill(messages)
+    return [
+        m | {"reasoning_content": ""} if m.get("reasoning_content") else m for m in history
     ] + prefill
 
 

@@ -14,6 +14,7 @@ from gateway.request.fitting import content, tool_calls, turns
 REPAIRS: list[tuple[str, Callable[[list[Json]], list[Json]]]] = [
     ("null_fields", content.drop_null_fields),
     ("refusal_part", content.refusals_as_text),
+    ("old_thinking", content.drop_thinking),
     ("second_system", turns.merge_leading_system),
     ("late_system", turns.inline_late_system),
     ("system_role", turns.system_as_user),
@@ -24,7 +25,6 @@ REPAIRS: list[tuple[str, Callable[[list[Json]], list[Json]]]] = [
     ("call_id", tool_calls.shorten_ids),
     ("tool_calls", tool_calls.calls_as_text),
     ("tool_role", tool_calls.results_as_text),
-    ("two_prefills", turns.merge_prefills),
     ("two_replies", turns.merge_replies),
     ("several_calls", tool_calls.split_calls),
     ("text_with_call", tool_calls.split_text_from_calls),

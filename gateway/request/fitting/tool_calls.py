@@ -177,7 +177,7 @@ def _without_calls(message: Json) -> Json:
 
 def _says_something(message: Json) -> bool:
     text = joined([message.get("content")])
-    return isinstance(text, str) and bool(text.strip())
+    return not isinstance(text, str) or bool(text.strip())
 
 
 def _parsed(arguments: Any) -> Any:

@@ -70,13 +70,6 @@ def merge_replies(messages: list[Json]) -> list[Json]:
     return _merge_runs(messages, _are_two_replies)
 
 
-def merge_prefills(messages: list[Json]) -> list[Json]:
-    start = len(messages) - 1
-    while start and _are_two_replies(messages[start - 1], messages[start]):
-        start -= 1
-    return [*messages[:start], _merged(messages[start:])]
-
-
 def part_replies(messages: list[Json]) -> list[Json]:
     return _put_between(messages, GO_ON, _are_two_replies)
 

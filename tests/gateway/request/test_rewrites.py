@@ -3,6 +3,7 @@ import pytest
 from gateway.request import rewrites, trimming
 from gateway.request.calls import CHAT, Call
 from gateway.request.conversation import text_of
+from gateway.request.template_rules import SYSTEM_REPAIRS, TemplateRules
 
 BILLING = "x-anthropic-billing-header: cc_version=2.1; cch=09c3e;"
 
@@ -27,7 +28,8 @@ def test_only_the_billing_block_is_dropped(content):
 
 def test_late_system_messages_stay_in_place_and_roles_still_alternate():
     roles = ["system", "developer", "user", "assistant", "system", "user", "system"]
-    call = rewrites.inline_late_system(chat(*zip(roles, "abcdefg", strict=True)))
+    rules = TemplateRules(repairs=SYSTEM_REPAIRS)
+    call = rewrites.fit_to_template(chat(*zip(roles, "abcdefg", strict=True)), rules)
     assert turns_of(call) == [
         ("system", "a\nb"),
         ("user", "c"),
