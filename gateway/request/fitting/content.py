@@ -6,6 +6,7 @@ from typing import Any
 from engine.protocol.errors import Json
 
 BLANK = " "
+READ_FIELDS = ("reasoning_content", "tool_calls", "tool_call_id", "name")
 
 
 def parts_of(content: Any) -> list[Json]:
@@ -30,7 +31,8 @@ def drop_null_fields(messages: list[Json]) -> list[Json]:
     """SDKs send a reply back with every field that it might have had."""
 
     def without(message: Json) -> Json:
-        return {"content": None} | {k: v for k, v in message.items() if v is not None}
+        kept = {k: v for k, v in message.items() if v is not None or k not in READ_FIELDS}
+        return {"content": None} | kept
 
     return [without(m) if None in m.values() or "content" not in m else m for m in messages]
 
