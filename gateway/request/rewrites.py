@@ -1,11 +1,14 @@
-"""The only two changes that the gateway makes to what a model reads."""
+"""The changes that the gateway makes to what a model reads."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from engine.protocol.errors import Json
 from engine.protocol.messages import SYSTEM_ROLES
 from gateway.request.calls import Call
 from gateway.request.conversation import text_of
+from gateway.request.fitting import effort, history, media, prefill
+from gateway.request.template_rules import TemplateRules
 
 BILLING_HEADER = "x-anthropic-billing-header:"
 
@@ -26,32 +29,34 @@ def drop_billing_header(call: Call) -> Call:
     return _rewritten(call, messages or [first], "billing_header")
 
 
-def inline_late_system(call: Call) -> Call:
-    """Render a mid-list system message as user text. At the top, it would break every prefix."""
-    original = call.body["messages"]
-    if not any(message.get("role") in SYSTEM_ROLES for message in original[1:]):
+def leave_out_media(call: Call, unread: Collection[str]) -> Call:
+    """An old image would otherwise fail every later turn. A new one is refused."""
+    media.refuse_new(call.body["messages"], unread)
+    return _rewritten(call, media.with_placeholders(call.body["messages"], unread), "old_media")
+
+
+def fit_to_template(call: Call, rules: TemplateRules) -> Call:
+    if not all(map(history.is_well_formed, call.body["messages"])):
         return call
-    messages = original[:1]
-    was_moved = False
-    for message in original[1:]:
-        is_moved, last = message.get("role") in SYSTEM_ROLES, messages[-1]
-        # The templates that refuse such messages often insist that roles alternate, too.
-        if is_moved:
-            joins = last.get("role") in ("user", *SYSTEM_ROLES)
-        else:
-            joins = was_moved and message.get("role") == last.get("role") == "user"
-        if joins:
-            messages[-1] = last | {"content": [*_parts(last), *_parts(message)]}
-        else:
-            messages.append(message | {"role": "user"} if is_moved else message)
-        was_moved = is_moved
-    return _rewritten(call, messages, "late_system")
+    needed = rules.repairs_with_tools if call.body.get("tools") else rules.repairs
+    if rules.refused_efforts:
+        call = _changed(call, effort.nearest(call.body, rules.refused_efforts), "effort")
+    if rules.thinking_tags:
+        call = _changed(
+            call, prefill.as_thinking(call.body, rules.thinking_tags), "thinking_prefill"
+        )
+    if "empty_prefill" in needed:
+        call = _changed(call, prefill.drop_if_empty(call.body), "empty_prefill")
+    messages, made = history.repair(call.body["messages"], needed)
+    call = _rewritten(call, messages, *made)
+    if "two_prefills" in needed:  # which changes nothing that the model reads
+        call = replace(call, body=prefill.mark_after_reply(call.body))
+    return call
 
 
-def _parts(message: Json) -> list[Json]:
-    content = message.get("content")
-    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+def _changed(call: Call, body: Json, name: str) -> Call:
+    return call if body == call.body else replace(call, body=body, rewrites=(*call.rewrites, name))
 
 
-def _rewritten(call: Call, messages: list[Json], name: str) -> Call:
-    return replace(call, body=call.body | {"messages": messages}, rewrites=(*call.rewrites, name))
+def _rewritten(call: Call, messages: list[Json], *names: str) -> Call:
+    return replace(call, body=call.body | {"messages": messages}, rewrites=(*call.rewrites, *names))
