@@ -11,7 +11,7 @@ run: .venv/runtime
 # write its bytecode.
 test: lint
 	$(BIN)/python -m compileall -q engine gateway
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check

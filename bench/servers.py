@@ -24,7 +24,12 @@ STOP_SECONDS = 60
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """It is left in TIME_WAIT, so for a minute the system gives it to nobody else."""
+    with (
+        socket.create_server(("127.0.0.1", 0), reuse_port=True) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()
         return int(listener.getsockname()[1])
 
 

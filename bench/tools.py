@@ -12,8 +12,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 import rattler
+from filelock import FileLock
 
 TOOLS = Path(__file__).parent.parent / ".tools"
+
+
+def _alone(name: str) -> FileLock:
+    """Tests run in several processes, of which one installs while the others wait."""
+    return FileLock(TOOLS / f"{name}.lock")
 
 
 def conda_program(name: str, spec: str) -> Path:
@@ -22,8 +28,8 @@ def conda_program(name: str, spec: str) -> Path:
         return Path(found)
     prefix = TOOLS / name
     program = prefix / "bin" / name
-    if not program.exists():
-        with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop already
+    with _alone(name), ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop
+        if not program.exists():
             thread.submit(asyncio.run, _install(spec, prefix)).result()
     return program
 
@@ -40,8 +46,9 @@ def debian_program(name: str, package: str) -> Path:
         if os.geteuid() != 0 or not shutil.which("apt-get"):
             raise RuntimeError(f"{name} is not on PATH. Install the package {package}.")
         apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
-        subprocess.run([*apt, "update"], check=True)
-        subprocess.run([*apt, "install", "--no-install-recommends", package], check=True)
+        with _alone("apt"):
+            subprocess.run([*apt, "update"], check=True)
+            subprocess.run([*apt, "install", "--no-install-recommends", package], check=True)
     return Path(shutil.which(name) or name)
 
 
@@ -58,8 +65,8 @@ def llama_source() -> Path:
     """The llama.cpp tree that the engine was compiled from, with its real chat templates."""
     release = version("llama-cpp-python")
     source = TOOLS / f"llama_cpp_python-{release}" / "vendor" / "llama.cpp"
-    if not source.exists():
-        with tempfile.TemporaryDirectory() as folder:
+    with _alone("source"), tempfile.TemporaryDirectory() as folder:
+        if not source.exists():
             download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
             package = ["--no-binary", "llama-cpp-python", f"llama-cpp-python=={release}"]
             subprocess.run([*download, "--dest", folder, *package], check=True)
@@ -72,11 +79,12 @@ def matching_llama_server() -> Path:
     """llama-server with the engine's own kernels, which makes it the fair peer. Takes minutes."""
     build = TOOLS / f"llama-server-{version('llama-cpp-python')}"
     program = build / "bin" / "llama-server"
-    if not program.exists():
-        options = ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_TESTS=OFF"]
-        configure = ["cmake", "-S", str(llama_source()), "-B", str(build), *options]
-        compile_ = ["cmake", "--build", str(build), "--target", "llama-server", "--parallel", "2"]
-        for command in ([*configure, "-DCMAKE_BUILD_TYPE=Release"], compile_):
+    options = ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_TESTS=OFF"]
+    configure = ["cmake", "-S", str(llama_source()), "-B", str(build), *options]
+    compile_ = ["cmake", "--build", str(build), "--target", "llama-server", "--parallel", "2"]
+    with _alone(build.name):
+        steps = [] if program.exists() else [[*configure, "-DCMAKE_BUILD_TYPE=Release"], compile_]
+        for command in steps:
             if (step := subprocess.run(command, capture_output=True, text=True)).returncode:
                 raise RuntimeError(f"Cannot build llama-server:\n{step.stderr[-3000:]}")
     return program

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
+from bench.servers import free_port
 from bench.tools import packaged_llama_server
 from tests.engine.chat import support
 from tests.engine.chat.support import BOS, QUESTION, calling, prepare, results, template_path, tool
@@ -42,8 +42,7 @@ REQUESTS = {
 
 @contextmanager
 def apply_template(program, model, name):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url, opener = f"http://127.0.0.1:{port}", build_opener(ProxyHandler({}))
     options = ["--host", "127.0.0.1", "--port", str(port), "--ctx-size", "256", "--threads", "1"]
     template = ["--jinja", "--chat-template-file", template_path(name)]
