@@ -1,14 +1,15 @@
 """One reply in the making: its tokens, its text and its end."""
 
+import codecs
 from collections import deque
 from typing import NamedTuple
 
 from engine.chat.watching import CallWatch, ThoughtWatch
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.options import GenerationOptions
+from engine.protocol.stops import StopScanner
 from engine.protocol.tokens import Logits
 from engine.sampling.sampler import Sampler, describe, log_softmax
-from engine.sampling.text import ReplyText
 from engine.scheduler.reports import Ending, Finished, Piece
 
 URGE = 1e4  # added to a token's logit, so that only a grammar can still forbid it
@@ -31,9 +32,10 @@ class Reply:
         options: GenerationOptions,
         structure: Structure,
     ) -> None:
-        self.text = ReplyText(options.stop)
         self.ending: Ending | None = None
         self._vocabulary = vocabulary
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._stops = StopScanner(options.stop)
         self._sampler = sampler
         self._alternatives = options.alternatives
         self._scores_draws = options.post_sampling_probs
@@ -44,7 +46,8 @@ class Reply:
         self._urged = deque[int]()
 
     def closing(self) -> Finished:
-        return Finished(self.ending or "limit", self.text.held, self.text.stopped_by)
+        """A character that the token limit cuts in half is left out."""
+        return Finished(self.ending or "limit", self._stops.held, self._stops.stopped_by)
 
     def next(self, logits: Logits) -> Piece:
         scores = None if self._alternatives is None else log_softmax(logits)
@@ -64,12 +67,12 @@ class Reply:
 
     def _add(self, piece: bytes) -> str:
         """Stop strings and tool calls belong to the answer, and mean nothing in the thinking."""
-        text = self.text.decode(piece)
+        text = self._decoder.decode(piece)
         thought, answer = self._thought.split(text) if self._thought else ("", text)
         if self._calls:
             self._calls.read(answer)
-        shown = (self.text.release() + thought if thought else "") + self.text.add(answer)
-        if self.text.stopped_by:
+        shown = (self._stops.release() + thought if thought else "") + self._stops.add(answer)
+        if self._stops.stopped_by:
             self.ending = "word"
         return shown
 
@@ -77,7 +80,7 @@ class Reply:
         if self._thought and self._thought.is_thinking and self._thinking_left >= 0:
             if self._thinking_left:
                 self._thinking_left -= 1
-            elif not self.text.is_mid_character:
+            elif not self._decoder.getstate()[0]:  # or a character would be cut in half
                 self._urged += self._vocabulary.tokenize_midway(self._thought.closing)
                 self._thinking_left = -1
         if self._urged:

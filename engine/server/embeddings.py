@@ -1,19 +1,15 @@
 """The routes of a worker whose model makes embeddings."""
 
 import asyncio
-import base64
 import math
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any, Literal
 
 import numpy as np
 from aiohttp import web
-from numpy.typing import NDArray
-from pydantic import AliasChoices, Field
 
 from engine.chat.prompts import Prompts
+from engine.protocol.embeddings import EmbeddingRequest
 from engine.protocol.errors import ContextOverflowError, RequestError
-from engine.protocol.options import Fields
 from engine.protocol.tokens import Tokens
 from engine.protocol.web import json_response, read_json
 from engine.server import inspection
@@ -25,13 +21,6 @@ MAX_INPUTS = 2048
 DEFAULT_CONTEXT = 8192  # a text is one batch, whose attention mask grows with its square
 SEQUENCES = 64
 TEXTS_PER_BATCH = SEQUENCES - 1  # a context keeps one sequence for itself
-
-
-class EmbeddingRequest(Fields):
-    input: Any = Field(None, validation_alias=AliasChoices("input", "content"))
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Annotated[int, Field(ge=1)] | None = None
-    truncation: Literal["auto", "disabled"] = "disabled"
 
 
 class Embeddings:
@@ -60,8 +49,7 @@ class Embeddings:
 
     async def embed(self, request: web.Request) -> web.Response:
         asked = EmbeddingRequest.read(await read_json(request))
-        if (asked.dimensions or 0) > (width := self._loaded.model.width):
-            raise RequestError(f"dimensions: this model has {width}", param="dimensions")
+        asked.check_width(self._loaded.model.width)
         texts = await asyncio.to_thread(self._tokenize, asked)
         vectors = []
         # One batch at a time, so that requests take turns and a disconnect stops the rest.
@@ -73,7 +61,7 @@ class Embeddings:
                 "object": "list",
                 "model": self._loaded.settings.name,
                 "data": [
-                    {"object": "embedding", "index": index, "embedding": _encode(vector, asked)}
+                    {"object": "embedding", "index": index, "embedding": asked.encode(vector)}
                     for index, vector in enumerate(vectors)
                 ],
                 "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
@@ -108,11 +96,3 @@ class Embeddings:
             batches[-1].append(text)
             room -= len(text)
         return batches
-
-
-def _encode(vector: NDArray[np.float32], asked: EmbeddingRequest) -> Any:
-    kept = vector[: asked.dimensions]
-    unit = (kept / (np.linalg.norm(kept) or 1)).astype("<f4")
-    return (
-        base64.b64encode(unit.data).decode() if asked.encoding_format == "base64" else unit.tolist()
-    )

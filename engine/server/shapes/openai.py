@@ -9,6 +9,7 @@ from functools import reduce
 from engine.chat import ReplyParser
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.errors import Json
+from engine.protocol.logprobs import text_logprobs
 from engine.scheduler.job import Job, JobStats
 from engine.scheduler.reports import Finished, Piece, Progress
 from engine.server.shapes.base import Shape, timings
@@ -169,12 +170,4 @@ class TextShape(_OpenAi):
         }
 
     def _logprobs(self, pieces: list[Piece]) -> Json | None:
-        """OpenAI's clients read the parallel lists, and llama.cpp's read `content`."""
-        if not (scores := self._scores(pieces)):
-            return None
-        return {
-            "tokens": [score["token"] for score in scores],
-            "token_logprobs": [score["logprob"] for score in scores],
-            "top_logprobs": [{t["token"]: t["logprob"] for t in s["top_logprobs"]} for s in scores],
-            "content": scores,
-        }
+        return text_logprobs(scores) if (scores := self._scores(pieces)) else None
