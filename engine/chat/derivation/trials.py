@@ -40,14 +40,15 @@ class Style:
         if calls:
             is_null = self.no_content or (self.null_if_empty and not content)
             message |= {"content": None if is_null else content, "tool_calls": calls}
+        if self.thinking_field == "blocks":  # once one message has them, all must
+            thoughts = [{"type": "thoughts", "text": thought}] * bool(thought)
+            texts = [{"type": "response", "text": content}] * bool(content)
+            return message | {"content": {"blocks": thoughts + texts}}
         if not (thought or self.needs_thinking):
             return message
         if self.thinking_field == "parts":
             parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": content}]
             return message | {"content": parts}
-        if self.thinking_field == "blocks":
-            blocks = [{"type": "thoughts", "text": thought}, {"type": "response", "text": content}]
-            return message | {"content": {"blocks": blocks}}
         return message | {"reasoning_content": thought, self.thinking_field: thought}
 
 

@@ -71,10 +71,6 @@ class Examination:
         process = self._watch.process
         if was_measured or process.canary in (None, process.earlier_canary):
             return None
-        if process.is_in_doubt:  # so its slots and its RAM cache are of the old weights
-            process.id, process.is_in_doubt = Process().id, False
-            self._publish()
-            await self._server.tenants.disown()
         return process.earlier_canary
 
     @property
@@ -122,6 +118,9 @@ class Examination:
             self._watch.process.earlier_canary = recorded.canary or recorded.earlier_canary
         if not (process or self._server.is_visited):
             await self._server.tenants.begin(recorded, is_unused=_is_unused(slots))
+        if process and process.is_in_doubt:  # its slots and its RAM cache may be of the old weights
+            process.id, process.is_in_doubt = Process().id, False
+            await self._server.tenants.disown()
         await self._server.tenants.enrol()
         self._has_run, self._watch.is_outdated = True, False
         return process is None

@@ -109,8 +109,9 @@ def test_a_file_that_is_overwritten_in_place_puts_every_server_in_doubt(start, m
         chats = fill_files(server)
         tiny_models.write("full", model, seed=1)
         fill_files(server, "saved with the new weights")
+        undisturbed = second.get("/slots")
         restart(first)
-        eventually(lambda: json.loads(first.get("/slots"))[-1].get("id_task"))
+        eventually(lambda: second.get("/slots") != undisturbed)  # its canary is measured again
         assert_cold_answers(server, chats, first, second)
         model.write_bytes(original)
         restart(first, second)
