@@ -40,11 +40,15 @@ class Inspection:
     async def forward(self, request: web.Request) -> web.Response:
         body = await read_json(request)
         backends = self._backends(request[USER], body.get("model"))
-        return json_response(await ask_any(backends, lambda one: one.post(request.path, body)))
+        return json_response(
+            await ask_any(backends, lambda one: one.driver.ask(request.path, body))
+        )
 
     async def apply_template(self, request: web.Request) -> web.Response:
         call, backends = self._as_sent(request[USER], Call(calls.CHAT, await read_json(request)))
-        return json_response(await ask_any(backends, lambda one: one.post(request.path, call.body)))
+        return json_response(
+            await ask_any(backends, lambda one: one.driver.ask(request.path, call.body))
+        )
 
     async def input_tokens(self, request: web.Request) -> web.Response:
         count = await self.count_tokens(request[USER], Call(calls.CHAT, await read_json(request)))

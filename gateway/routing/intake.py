@@ -96,12 +96,6 @@ class Intake:
         fields: Json = {"cache_prompt": options.cache_prompt}
         if options.stream and call.path in (calls.CHAT, calls.TEXT):
             fields["stream_options"] = options.stream_options | {"include_usage": True}
-        match call.body:  # llama-server takes a named tool for "auto"
-            case {
-                "tools": [{"function": {"name": only}}],
-                "tool_choice": {"function": {"name": named}},
-            } if only == named:
-                fields["tool_choice"] = "required"
         if options.truncation is None and self._settings.overflow == "trim":
             fields["truncation"] = "auto"
         return fields

@@ -218,6 +218,11 @@ def test_naming_a_tool_leaves_the_prompt_cached(server, model):
     assert (named.prompt, named.computed) == (free.prompt, 1)
 
 
+def test_the_only_tool_is_called_at_once_if_it_is_named(server):
+    said = ask(server, CHAT, False, **naming("clock") | {"tools": TOOLS[:1]}, **AT_ONCE)
+    assert ([name for name, _ in said.calls], said.text) == (["clock"], "")
+
+
 def test_a_named_call_that_is_cut_short_says_so(server):
     whole = ask(server, CHAT, False, **naming("news"), **AT_ONCE)
     cut = ask(server, CHAT, False, limit=whole.generated - 25, **naming("news"), **AT_ONCE)
@@ -357,6 +362,9 @@ MISTAKES = [
         {"input": "Hi", "text": {"format": {"type": "json_schema", "schema": {"type": 5}}}},
     ),
     (OLLAMA, {"format": {"type": "text"}}),
+    ("/apply-template", {"messages": [user([IMAGE])]}),
+    ("/tokenize", {"content": [None]}),
+    ("/detokenize", {"tokens": ["a"]}),
     ("/v1/completions", {"prompt": [None]}),
     ("/completion", {"prompt": {"prompt_string": "a", "multimodal_data": ["AAAA"]}}),
     (EMBEDDINGS, {"model": "encoder", "input": [None]}),
@@ -424,3 +432,7 @@ def test_too_long_a_text_is_refused_unless_it_may_be_cut(server, model, limit):
     assert (error["code"], error["param"]) == ("context_length_exceeded", "input")
     assert post(server, "/api/embed", body, KEY).json()["prompt_eval_count"] == limit
     assert post(server, "/api/embed", body | {"truncate": False}, KEY).status_code == 400
+
+
+def test_ignore_eos_does_not_abort_a_server_at_the_end_of_a_grammar(server):
+    assert chat(server, [user("Hi")], KEY, model="plain", grammar='root ::= "hi"').text == "hi"

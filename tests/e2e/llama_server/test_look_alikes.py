@@ -1,6 +1,5 @@
 """Servers that only look alike exchange no KV, and neither do a server's adapters."""
 
-import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack

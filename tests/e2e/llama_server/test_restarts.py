@@ -162,6 +162,7 @@ def test_a_swap_cuts_no_stream_and_starves_nobody(router):
         assert [one.result().body["model"] for one in waiting] == names
 
 
+@pytest.mark.parametrize("build", ["matching"])  # the older router itself often hangs on this
 def test_a_model_that_no_router_can_load_is_an_error(start_router, tmp_path):
     with start_router() as a, start_router() as b, gateway(*through(a, b)) as server:
         (tmp_path / "models" / "other.gguf").write_bytes(b"damaged")

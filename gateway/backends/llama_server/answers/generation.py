@@ -20,6 +20,7 @@ from gateway.request import calls
 
 # The server checks the others, and takes some values that the engine refuses.
 OPTIONS = ("stop", "n", "n_cmpl", "logprobs", "top_logprobs", "n_probs", "timings_per_token")
+MAKE_A_GRAMMAR = ("grammar", "json_schema", "response_format", "tools")
 COUNTED_STREAM = {
     "stream": True,
     "stream_options": {"include_usage": True},
@@ -34,6 +35,8 @@ class Generation:
         call = attempt.ticket.call
         self._is_chat = call.path == calls.CHAT
         self._fields = _sampler_fields(call.body)
+        if call.body.get("ignore_eos") and any(map(call.body.get, MAKE_A_GRAMMAR)):
+            self._fields["ignore_eos"] = False  # older builds abort once only that token is left
         self._edited: EditedStream | None = None
         self._options = options = GenerationOptions.read(
             {key: call.body.get(key) for key in OPTIONS if call.path in (calls.CHAT, calls.TEXT)}

@@ -41,8 +41,7 @@ class NamedTool:
             raise _invalid("tool_choice", "it asks for a tool that is not in `tools`")
         as_json = follows_schemas and not ends_in_prefill(body)  # which would have to match too
         fields = _as_json_answer(function) if as_json else _as_only_tool(function, functions, body)
-        # Older builds abort where a grammar allows only the end token, and that is banned.
-        return cls(name, fields | {"ignore_eos": False}, as_json)
+        return cls(name, fields, as_json)
 
 
 def ends_in_prefill(body: Json) -> bool:
