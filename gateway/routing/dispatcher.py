@@ -68,13 +68,13 @@ class Dispatcher:
         self._fleet.changed.set()
         error = None
         try:
-            yield await asyncio.shield(placing)
+            yield await placing
         except (RequestError, BackendError, PlaceAgainError) as raised:
             error = raised
             raise
         finally:
             del self._placings[ticket]
-            if not placing.done():
+            if placing.cancelled():
                 self.queue.remove(ticket.user, ticket)
             elif not placing.exception():
                 self._finish(placing.result(), error)
@@ -97,6 +97,8 @@ class Dispatcher:
             self._fleet.changed.clear()
             router = Router(self._index, self.running, self._elsewhere)
             for ticket in self.queue.in_order(LOOK_AHEAD):
+                if self._placings[ticket].cancelled():  # and about to leave the queue
+                    continue
                 try:
                     backends = self._reachable(ticket)
                     if candidate := router.route(ticket, backends):
