@@ -121,7 +121,7 @@ ROUNDS = [
         Trial("empty_prefill", chat(U, EMPTY), against=(eq, chat(U))),
         Trial("content_parts", chat(*(_in_parts({"role": role}) for role in (S, U, A, U)))),
         Trial("no_user", chat(S), depends_on_tools=True),
-        Trial("greeting", chat(S, A, U), against=(ne, chat(S, U, U)), depends_on_tools=True),
+        Trial("greeting", chat(A, U), against=(ne, chat(U, U)), depends_on_tools=True),
     ],
     [
         Trial("tool_role", chat(U, CALL, RESULT), depends_on_tools=True),
