@@ -1,7 +1,12 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from tests.support import tiny_models
+
+# Many processes share two cores, so none may keep idle threads spinning.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,5 +1,6 @@
 """A model's chat template, and what it turns out to support when it is tried."""
 
+import json
 from dataclasses import replace
 from itertools import product
 
@@ -33,6 +34,7 @@ class ChatTemplate:
         except (TemplateError, SyntaxError, RecursionError) as error:
             raise StartupError(f"The chat template does not compile: {_summary(error)}") from None
         self._tokens = {"bos_token": bos, "eos_token": eos}
+        self._wants_tools_as_text = "+ functions " in source  # FireFunction's
         self.style = _find_style(Trials(self.render))
         self._trials = trials = Trials(self.render, self.style)
 
@@ -53,6 +55,9 @@ class ChatTemplate:
         self._after_reply = {case: self._try_a_reply(*case) for case in cases}
 
     def render(self, variables: Json) -> str:
+        if self._wants_tools_as_text:
+            tools = json.dumps(variables.get("tools", []), ensure_ascii=False, indent=2)
+            variables = {"functions": tools, "datetime": ""} | variables
         try:
             return sandbox.render(self._compiled, variables | self._tokens)
         except Exception as error:  # a template is a program, and fails in any way that one can

@@ -39,18 +39,20 @@ class Feed:
         listener = asyncio.Queue[CacheEvent]()
         places = {place: list(blocks) for place, blocks in self._places.items()}
         self._listeners.add(listener)
+        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
         try:
             for name, store in self._shared.items():
                 places[name] = await asyncio.to_thread(_all_keys, store)
-            response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
             await response.prepare(request)
             for place, blocks in places.items():
                 await response.write(_lines(CacheEvent(place, "hold", blocks)))
             while listener in self._listeners:
                 await response.write(_lines(await listener.get()))
-            return response
+        except ConnectionError:
+            pass  # the gateway has gone
         finally:
             self._listeners.discard(listener)
+        return response
 
 
 def _all_keys(store: BlockStore) -> list[BlockHash]:

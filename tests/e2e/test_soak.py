@@ -223,7 +223,7 @@ def test_a_worker_that_keeps_dying_backs_off_and_shows_in_health(models, tmp_pat
             503,
             "restarting",
         )
-        assert "restarting in 0.5 s" in server.output
+        eventually(lambda: "restarting in 0.5 s" in server.output)
 
         (tmp_path / "gone").rename(model)
         eventually(lambda: http.get(server.url + "/health").status_code == 200)

@@ -29,7 +29,7 @@ from tests.engine.chat.support import (
 
 # Speech and translation, and templates that never write a call or fail on any.
 WITHOUT_CALLS = re.compile(
-    "tts|ASR|translate|gemma-2|Phi-3.5|rwkv|SmolLM3|LFM2-8B|LFM2.5-Instruct|granite-3.3|firefunction"
+    "tts|ASR|translate|gemma-2|Phi-3.5|rwkv|SmolLM3|LFM2-8B|LFM2.5-Instruct|granite-3.3"
 )
 NAMES = sorted(
     file.stem
@@ -139,7 +139,7 @@ def first_refusal(turn, text):
 
 
 def test_the_list_is_complete():
-    assert len(NAMES) == 68 and len(THINKS) == 40
+    assert len(NAMES) == 69 and len(THINKS) == 40
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -18,8 +18,6 @@ from tests.support import histories
 from tests.support.histories import TOOLS, on_engine
 from tests.support.servers import system, user
 
-# Its template wants the caller to spell the tools in a variable of its own, `functions`.
-FIREFUNCTION = "fireworks-ai-llama-3-firefunction-v2"
 EVERY_REPAIR = frozenset(name for name, _ in REPAIRS) | {"empty_prefill", "two_prefills"}
 EVERY_RULE = TemplateRules(
     EVERY_REPAIR, EVERY_REPAIR, frozenset({"high"}), ThinkingTags("<think>", "</think>", True)
@@ -44,7 +42,7 @@ async def fitted(template, *messages, **fields):
     return (await post("", call.body))["prompt"], call.rewrites
 
 
-@pytest.mark.parametrize("name", [n for n in histories.chat_templates() if n != FIREFUNCTION])
+@pytest.mark.parametrize("name", histories.chat_templates())
 async def test_random_histories(name):
     await histories.check(name, on_engine(chat_for(name)), conversations=20)
 
