@@ -11,7 +11,7 @@ from engine.chat.reply import ReplyShape, Start
 from engine.chat.request import invalid
 from engine.protocol.errors import Json
 
-LINE_BREAKS = r"/\n{1,2}/?"
+GAP = r"/ |\n{1,2}/?"
 PLACEHOLDERS = {"$id": "/[a-zA-Z0-9_-]{1,40}/", "$index": "/[0-9]{1,4}/"}
 
 
@@ -49,7 +49,7 @@ def _written(tokens: Mapping[str, int], start: Callable[[Lark], str]) -> str:
 
 def _reply(lark: Lark, shape: ReplyShape) -> str:
     answer, is_begun = shape.answer, shape.start is not Start.MAY_THINK
-    gap = '" "?' if answer.opening else LINE_BREAKS
+    gap = '" "?' if answer.opening else GAP
     thinking = shape.thinking if shape.start is not Start.ANSWERING else None
     endings = []
     if spec := shape.calls:

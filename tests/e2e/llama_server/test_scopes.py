@@ -68,7 +68,15 @@ def replicas(redis, hasty):
     return start
 
 
-@pytest.mark.parametrize(("kind", "servers"), [("full", 1), ("full", 2), ("hybrid", 1)])
+@pytest.mark.parametrize(
+    ("build", "kind", "servers"),
+    [
+        ("packaged", "full", 2),
+        ("matching", "full", 1),
+        ("matching", "full", 2),
+        ("matching", "hybrid", 1),
+    ],
+)
 def test_three_teams_compute_no_more_than_each_would_alone(
     start, models, folder, config, kind, servers
 ):
