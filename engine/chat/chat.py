@@ -9,10 +9,10 @@ from typing import Any
 from engine.chat.grammar import reply_grammar
 from engine.chat.parser import ReplyParser
 from engine.chat.reply import ReplyShape, Start
-from engine.chat.request import ChatRequest, Message, invalid
+from engine.chat.request import ChatRequest, Message
 from engine.chat.template import ChatTemplate
 from engine.chat.variables import template_variables
-from engine.protocol.errors import Json
+from engine.protocol.errors import Json, invalid
 
 # Marks control-token text in the strings of a JSON value, so that it is tokenized as plain text.
 Quote = Callable[[Any], Any]

@@ -1,8 +1,8 @@
 """Gathers what a parser finds into OpenAI chat deltas."""
 
-import secrets
 from itertools import groupby
 
+from engine.protocol.call_ids import new_call_id
 from engine.protocol.errors import Json
 
 
@@ -60,5 +60,5 @@ class Deltas:
         call: Json = {"function": {"arguments": text}}
         if name := self._unsent_names.pop(target, None):
             function = {"name": name, "arguments": text}
-            call = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+            call = {"id": new_call_id(), "type": "function", "function": function}
         return {"tool_calls": [{"index": target, **call}]}

@@ -8,8 +8,7 @@ from engine.chat.calls import around_arguments
 from engine.chat.formats import ToolFormat, steps
 from engine.chat.lark import Lark
 from engine.chat.reply import ReplyShape, Start
-from engine.chat.request import invalid
-from engine.protocol.errors import Json
+from engine.protocol.errors import Json, invalid
 
 GAP = r"/ |\n{1,2}/?"
 PLACEHOLDERS = {"$id": "/[a-zA-Z0-9_-]{1,40}/", "$index": "/[0-9]{1,4}/"}

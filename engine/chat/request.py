@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from engine.chat import limits, schemas
-from engine.protocol.errors import Json, RequestError
+from engine.protocol.errors import Json, invalid
 from engine.protocol.options import MAX_MESSAGES, Fields
 
 TOOL_NAME = re.compile(r"[\w.:/-]+")
@@ -178,7 +178,3 @@ class ChatRequest(Fields):
                 "the last message must be the assistant's, with no tool calls",
             )
         return last
-
-
-def invalid(param: str, reason: str) -> RequestError:
-    return RequestError(f"{param}: {reason}", param=param)

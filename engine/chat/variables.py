@@ -10,18 +10,17 @@ from contextlib import suppress
 from datetime import datetime
 
 import orjson
-import xxhash
 
 from engine.chat import schemas
 from engine.chat.arguments.plain_json import JsonArguments
 from engine.chat.arguments.pythonic import PythonArguments
 from engine.chat.request import ChatRequest, Function, Message, ToolCall
 from engine.chat.template import ChatTemplate
+from engine.protocol.call_ids import short_call_id
 from engine.protocol.errors import Json
 
 OURS = frozenset({"messages", "tools", "add_generation_prompt"})
 THINKING_DROPPERS = ("clear_thinking", "drop_thinking", "truncate_history_thinking")
-MISTRAL_ID_LENGTH = 9
 
 
 def template_variables(
@@ -118,8 +117,5 @@ def _arguments(template: ChatTemplate, sent: str | Json) -> str | Json:
 
 
 def _call_id(template: ChatTemplate, sent: str) -> str:
-    """The templates that write ids refuse any but Mistral's own kind."""
-    spec, fits = template.tool_format, len(sent) == MISTRAL_ID_LENGTH and sent.isalnum()
-    if fits or spec is None or "$id" not in spec.spellings[0]:
-        return sent
-    return xxhash.xxh3_64_hexdigest(sent.encode())[:MISTRAL_ID_LENGTH]
+    spec = template.tool_format
+    return short_call_id(sent) if spec and "$id" in spec.spellings[0] else sent

@@ -87,3 +87,7 @@ def _is_field(part: str | int) -> bool:
         return True
     member = part in {"str", "int", "float", "bool", "none"} or part.startswith("constrained-")
     return not (member or "[" in part or part[:1].isupper())
+
+
+def invalid(param: str, reason: str) -> RequestError:
+    return RequestError(f"{param}: {reason}", param=param)

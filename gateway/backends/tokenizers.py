@@ -1,9 +1,8 @@
 """A prompt's tokens, from the template and the tokenizer of the server that will compute it."""
 
 import re
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import orjson
@@ -14,12 +13,11 @@ from engine.protocol.errors import Json, RequestError
 from engine.protocol.settings import SCOPE_HEADER
 from engine.protocol.tokens import NO_TOKENS, Tokens, as_tokens
 from gateway.backends.client import Client
+from gateway.request.calls import Post
 from gateway.request.conversation import has_media, text_of
 
 REMEMBERED_TOKENS = 4_000_000
 SAMPLE_CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-
-Post = Callable[[str, Json], Awaitable[Any]]
 
 
 class Tokenizer(Protocol):

@@ -1,5 +1,6 @@
 """The one shape that every request takes, whatever dialect it arrived in."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ NATIVE = "/completion"
 INFILL = "/infill"
 EMBEDDINGS = "/v1/embeddings"
 AUDIO = ("/v1/audio/transcriptions", "/audio/transcriptions", "/v1/audio/speech", "/audio/speech")
+
+Post = Callable[[str, Json], Awaitable[Any]]
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,14 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import compress
 from operator import not_
-from typing import Any
 
 from engine.protocol.errors import Json, RequestError
 from gateway.request import trial_chats
+from gateway.request.calls import Post
 from gateway.request.fitting.effort import EFFORTS
 from gateway.request.fitting.history import repair
 from gateway.request.fitting.media import MEDIA
@@ -20,8 +20,6 @@ SYSTEM_REPAIRS = frozenset({"second_system", "late_system"})
 TRIALS_AT_ONCE = 3  # each connection holds one of llama-server's few HTTP threads
 # Such as `<think>`, `[THINK]`, `<|channel>thought` or `<|channel|>analysis<|message|>`.
 OPENING_TAG = re.compile(r"(<[^<>]+>\w*)?<\|message\|>$|(<[^<>]+>|\[[^\[\]]+\])\w*\s*$")
-
-Post = Callable[[str, Json], Awaitable[Any]]
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import orjson
-from xxhash import xxh3_64_hexdigest
 
+from engine.protocol.call_ids import short_call_id
 from engine.protocol.errors import Json
 from gateway.request.fitting.content import joined
-
-ID_LENGTH = 9  # the templates that check ids want Mistral's kind
 
 
 class Step(NamedTuple):
@@ -42,9 +40,7 @@ def complete_arguments(messages: list[Json]) -> list[Json]:
 
 def shorten_ids(messages: list[Json]) -> list[Json]:
     def short(sent: str | None) -> str:
-        if sent and len(sent) == ID_LENGTH and sent.isalnum():
-            return sent
-        return xxh3_64_hexdigest((sent or "").encode())[:ID_LENGTH]
+        return short_call_id(sent or "")
 
     return [
         m | {"tool_call_id": short(m.get("tool_call_id"))} if m["role"] == "tool" else m

@@ -1,19 +1,13 @@
 """Our prompts, against those that llama-server makes from the same templates."""
 
-import json
 import re
-import subprocess
-import time
-from contextlib import contextmanager, suppress
-from urllib.error import URLError
-from urllib.request import ProxyHandler, Request, build_opener
+from contextlib import contextmanager
 
 import pytest
 
-from bench.servers import free_port
-from bench.tools import packaged_llama_server
 from tests.engine.chat import support
 from tests.engine.chat.support import BOS, QUESTION, calling, prepare, results, template_path, tool
+from tests.support.servers import llama_server, post
 
 SYSTEM = {"role": "developer", "content": "Be <brief> & kind."}
 ANSWER = {"role": "assistant", "content": "Sunny.", "reasoning_content": "Look outside."}
@@ -41,28 +35,10 @@ REQUESTS = {
 
 
 @contextmanager
-def apply_template(program, model, name):
-    port = free_port()
-    url, opener = f"http://127.0.0.1:{port}", build_opener(ProxyHandler({}))
-    options = ["--host", "127.0.0.1", "--port", str(port), "--ctx-size", "256", "--threads", "1"]
-    template = ["--jinja", "--chat-template-file", template_path(name)]
-    command = [program, "--model", model, "--no-warmup", *options, *template]
-
-    def apply(body):
-        headers = {"Content-Type": "application/json"}
-        request = Request(f"{url}/apply-template", json.dumps(body).encode(), headers)
-        with opener.open(request) as response:
-            return json.load(response)["prompt"]
-
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with suppress(URLError, ConnectionError), opener.open(f"{url}/health"):
-                    break
-                time.sleep(0.02)
-            yield apply
-        finally:
-            server.kill()
+def apply_template(model, name):
+    flags = ("-c", 256, "--jinja", "--chat-template-file", template_path(name))
+    with llama_server(model, *flags) as server:
+        yield lambda body: post(server, "/apply-template", body).json()["prompt"]
 
 
 def without_explained_differences(name, case, prompt):
@@ -82,7 +58,7 @@ def without_explained_differences(name, case, prompt):
 
 @pytest.mark.parametrize("name", support.FAMILIES)
 def test_prompts_equal_those_of_llama_server(name, models):
-    with apply_template(packaged_llama_server(), models["full"], name) as theirs:
+    with apply_template(models["full"], name) as theirs:
         for case, body in REQUESTS.items():
             ours = without_explained_differences(name, case, prepare(name, **body).prompt)
             assert ours == without_explained_differences(name, case, theirs(body)), case

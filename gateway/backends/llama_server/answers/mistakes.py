@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 
 from engine.protocol.errors import ContextOverflowError, Json, RequestError
 from gateway.backends.client import BackendError
-from gateway.backends.tokenizers import Post
 from gateway.request import calls
+from gateway.request.calls import Post
 
 # These compute nothing. A server that refuses one request there and takes this one is well.
 HARMLESS: dict[str, Json] = {

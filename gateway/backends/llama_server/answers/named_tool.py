@@ -4,14 +4,14 @@ Either way the template is shown every tool, and the prompt is the one that "aut
 """
 
 import re
-import secrets
 from collections import defaultdict
 from dataclasses import dataclass
 
 import orjson
 
-from engine.protocol.errors import Json, RequestError
-from gateway.backends.tokenizers import Post
+from engine.protocol.call_ids import new_call_id
+from engine.protocol.errors import Json, RequestError, invalid
+from gateway.request.calls import Post
 
 NO_PARAMETERS = {"type": "object", "properties": {}}
 BEFORE_ARGUMENTS = re.compile(r'"arguments"\s*:\s*(?=\S)')
@@ -34,11 +34,11 @@ class NamedTool:
             case {"function": {"name": str(name)}}:
                 functions = _functions(body)
             case dict():
-                raise _invalid("tool_choice", 'expected "auto", "none", "required" or a function')
+                raise invalid("tool_choice", 'expected "auto", "none", "required" or a function')
             case _:
                 return None
         if not (function := next((f for f in functions if f["name"] == name), None)):
-            raise _invalid("tool_choice", "it asks for a tool that is not in `tools`")
+            raise invalid("tool_choice", "it asks for a tool that is not in `tools`")
         as_json = follows_schemas and not ends_in_prefill(body)  # which would have to match too
         fields = _as_json_answer(function) if as_json else _as_only_tool(function, functions, body)
         return cls(name, fields, as_json)
@@ -88,7 +88,7 @@ class JsonToCall:
         self._begun.add(index)
         self._held[index] = self._held[index][opening.end() :]
         function = {"name": self._name, "arguments": self._take_arguments(index)}
-        return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+        return {"id": new_call_id(), "type": "function", "function": function}
 
     def _take_arguments(self, index: int) -> str:
         """A brace at the end may be the one that closes the answer."""
@@ -118,7 +118,7 @@ def _as_only_tool(function: Json, functions: list[Json], body: Json) -> Json:
     """
     variables = body.get("chat_template_kwargs") or {}
     if not isinstance(variables, dict):
-        raise _invalid("chat_template_kwargs", "must be an object")
+        raise invalid("chat_template_kwargs", "must be an object")
     shown = [{"type": "function", "function": each} for each in functions]
     return {
         "tools": [{"type": "function", "function": function}],
@@ -141,9 +141,5 @@ def _functions(body: Json) -> list[Json]:
                     {"name": name, "description": description, "parameters": parameters}
                 )
             case _:
-                raise _invalid("tools", "each needs a function with a name and a schema")
+                raise invalid("tools", "each needs a function with a name and a schema")
     return functions
-
-
-def _invalid(param: str, reason: str) -> RequestError:
-    return RequestError(f"{param}: {reason}", param=param)
