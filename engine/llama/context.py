@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import llama_cpp as llama
 import numpy as np
-from numpy.typing import NDArray
 
 from engine.llama import library
 from engine.llama.model import Model
+from engine.llama.params import context_params
 from engine.protocol.settings import ModelSettings
-from engine.protocol.tokens import Logits, Run, Tokens
+from engine.protocol.tokens import Logits, Run
 
 WHOLE_STATE = 0
 PARTIAL_STATE = 1  # only what cannot be cut into blocks: window layers and recurrent state
@@ -26,13 +26,8 @@ class Context:
     def __init__(
         self, model: Model, settings: ModelSettings, *, cells: int, sequences: int, batch: int
     ) -> None:
-        params = llama.llama_context_default_params()
-        params.n_ctx = cells
-        params.n_batch = params.n_ubatch = batch
-        params.n_seq_max = sequences + 1
-        params.n_threads = params.n_threads_batch = settings.threads or 1
-        params.kv_unified = True  # otherwise sequences cannot share cells
-        params.swa_full = False
+        params = context_params(settings, cells=cells, sequences=sequences + 1, batch=batch)
+        params.pooling_type = model.pooling
         params.embeddings = model.is_embedding
         handle = llama.llama_init_from_model(model.handle, params)
         if not handle:
@@ -58,14 +53,6 @@ class Context:
         first = llama.llama_get_logits(self._handle).contents
         memory = (ctypes.c_float * (outputs * width)).from_address(ctypes.addressof(first))
         return list(np.frombuffer(memoryview(memory), np.float32).reshape(outputs, width))
-
-    def embed(self, texts: Sequence[Tokens]) -> list[NDArray[np.float32]]:
-        """One pooled vector for each text."""
-        if self._memory:
-            llama.llama_memory_clear(self._memory, False)
-        self._compute([Run(number, 0, text, len(text)) for number, text in enumerate(texts)])
-        vectors = (llama.llama_get_embeddings_seq(self._handle, n) for n in range(len(texts)))
-        return [np.ctypeslib.as_array(vector, (self._model.width,)).copy() for vector in vectors]
 
     def _compute(self, runs: Sequence[Run]) -> None:
         batch = self._batch.fill(runs)

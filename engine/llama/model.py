@@ -6,6 +6,7 @@ from pathlib import Path
 import llama_cpp as llama
 
 from engine.llama import library
+from engine.llama.params import model_params
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.errors import StartupError
 from engine.protocol.settings import ModelSettings
@@ -17,13 +18,7 @@ class Model:
     ) -> None:
         """Load `path` onto one `gpu`, or over all. Without settings, only its vocabulary."""
         library.start()
-        params = llama.llama_model_default_params()
-        params.n_gpu_layers = settings.gpu_layers if settings else 0
-        params.vocab_only = settings is None
-        if gpu is not None:
-            params.split_mode = llama.LLAMA_SPLIT_MODE_NONE
-            params.main_gpu = gpu
-        handle = llama.llama_model_load_from_file(bytes(path), params)
+        handle = llama.llama_model_load_from_file(bytes(path), model_params(settings, gpu))
         if not handle:
             raise StartupError(f"cannot load {path}: {library.take_error()}")
         self.handle = handle
@@ -38,8 +33,8 @@ class Model:
         is_hybrid = llama.llama_model_is_hybrid(handle)
         self.is_recurrent: bool = is_hybrid or llama.llama_model_is_recurrent(handle)
         """Whether any layer folds the past into a state, which cannot be rewound."""
-        pooling = int(self.architecture_value("pooling_type") or llama.LLAMA_POOLING_TYPE_NONE)
-        self.is_embedding = llama.LLAMA_POOLING_TYPE_NONE < pooling < llama.LLAMA_POOLING_TYPE_RANK
+        self.pooling = int(self.architecture_value("pooling_type") or llama.LLAMA_POOLING_TYPE_NONE)
+        self.is_embedding = 0 < self.pooling < llama.LLAMA_POOLING_TYPE_RANK
         key = "tokenizer.chat_template"  # one that is meant for tools does plain chat too
         self.chat_template = self.metadata(f"{key}.tool_use") or self.metadata(key)
 

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
@@ -29,6 +29,19 @@ TokenCount = Annotated[int, BeforeValidator(lambda value: _quantity(value, 1))]
 Positive = Annotated[int, Field(gt=0)]
 
 
+class Adapter(BaseModel, frozen=True):
+    path: Path
+    scale: float = 1.0
+
+
+def _adapters(value: Any) -> Any:
+    listed = value if isinstance(value, list) else [value]
+    return [{"path": one} if isinstance(one, str | Path) else one for one in listed]
+
+
+Adapters = Annotated[list[Adapter], BeforeValidator(_adapters)]
+
+
 class ModelSettings(BaseModel):
     """Declared once, for the flags, the config file, every llama.cpp context and the identity.
 
@@ -48,6 +61,13 @@ class ModelSettings(BaseModel):
     )
     kv_tokens: TokenCount | None = Field(None, description="the size of a worker's pool, in tokens")
     draft: bool = Field(True, description="guess tokens from the conversation's own text")
+    lora: Adapters = Field([], description="a LoRA adapter")
+    lora_init_without_apply: bool = Field(False, description="use adapters only when asked to")
+    embeddings: bool = Field(False, description="serve embeddings", examples=["--embedding"])
+    reranking: bool = Field(False, description="serve /v1/rerank", examples=["--rerank"])
+    pooling: Literal["none", "mean", "cls", "last", "rank"] | None = Field(
+        None, description="how a text's vectors become one: none, mean, cls, last or rank"
+    )
 
     @field_validator("gpu_layers", mode="before")
     @classmethod

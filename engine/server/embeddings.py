@@ -8,6 +8,7 @@ import numpy as np
 from aiohttp import web
 
 from engine.chat.prompts import Prompts
+from engine.llama.pooling import PoolingContext
 from engine.protocol.embeddings import EmbeddingRequest
 from engine.protocol.errors import ContextOverflowError, RequestError
 from engine.protocol.tokens import Tokens
@@ -31,7 +32,9 @@ class Embeddings:
         self._batch = sizing.batch_tokens(on_gpu=loaded.gpu_memory is not None)
         # With mean pooling, llama.cpp aborts unless a batch divides evenly among the sequences.
         cells = math.ceil(max(self._limit, self._batch) / SEQUENCES) * SEQUENCES
-        self._context = loaded.context(cells=cells, sequences=TEXTS_PER_BATCH, batch=cells)
+        self._context = PoolingContext(
+            model, loaded.settings, cells=cells, sequences=TEXTS_PER_BATCH, batch=cells
+        )
         self._prompts = Prompts(model.vocabulary, "", self._limit)
         self._thread = ThreadPoolExecutor(1, "embed")
 

@@ -20,6 +20,7 @@ from engine.scheduler.job import Job
 from engine.scheduler.scheduler import Scheduler, Totals
 from engine.speculation.proposer import Proposer
 from engine.worker import sizing
+from engine.worker.footprint import measure
 from engine.worker.identity import identity
 from engine.worker.loading import Loaded
 from engine.worker.loop import DecodeLoop
@@ -29,7 +30,7 @@ class Worker:
     def __init__(self, loaded: Loaded, publish: Publish) -> None:
         settings, model = loaded.settings, loaded.model
         self.loaded = loaded
-        self.footprint = sizing.measure(model, settings)
+        self.footprint = measure(model, settings)
         gpu_memory = loaded.gpu_memory() if loaded.gpu_memory else None
         sizes, context = self._allocate(gpu_memory)
         self.sizes = sizes

@@ -23,7 +23,7 @@ async def doctor(arguments: argparse.Namespace) -> None:
     settings = settings_of(arguments)
     if not (settings.model or settings.upstream or settings.redis):
         raise StartupError("Nothing to test: give an --upstream, a --model or --redis.")
-    for spec in settings.model:
+    for spec in filter(None, (model.source for model in settings.model)):
         print(
             f"{spec}: {'a GGUF file' if local_path(spec) else 'fetched from Hugging Face at start'}"
         )

@@ -10,7 +10,7 @@ from pydantic_settings import EnvSettingsSource
 from engine.protocol.errors import Json, RequestError, StartupError
 from gateway.config.settings import Settings, expanded, normal_keys
 
-PATH_KEYS = ("model", "cache_dir", "chat_template_file", "warm", "ca_file")
+PATH_KEYS = ("model", "source", "cache_dir", "chat_template_file", "warm", "ca_file")
 
 
 def load(file: Path | None, flags: Json, *, text: str | None = None) -> Settings:
@@ -49,11 +49,13 @@ def _beside(file: Path, table: Json) -> Json:
     def placed(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [placed(key, item) for item in value]
-        if isinstance(value, dict) and key == "upstream":
+        if isinstance(value, dict) and key in ("upstream", "model"):
             return _beside(file, value)
         if not (isinstance(value, str) and key in PATH_KEYS):
             return value
         path = file.parent / expanded(Path(value.strip()))
-        return str(path) if key != "model" or path.exists() else value  # or it names a repo
+        return (
+            str(path) if key not in ("model", "source") or path.exists() else value
+        )  # or it names a repo
 
     return {key: placed(key, value) for key, value in normal_keys(table).items()}

@@ -2,6 +2,8 @@
 
 import difflib
 import ipaddress
+import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,8 +21,11 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from yarl import URL
 
+from engine.models.names import display_name
 from engine.protocol.errors import Json
 from engine.protocol.settings import Bytes, ModelSettings, Positive
+
+DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*([smhd]?)", re.IGNORECASE)
 
 
 def _listed(value: Any) -> Any:
@@ -31,6 +36,20 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _words(value: Any) -> Any:
+    """As a shell would split a command that is typed over several lines. Nothing is expanded."""
+    if not isinstance(value, str):
+        return value
+    lines = (line for line in value.splitlines() if not line.lstrip().startswith("#"))
+    return shlex.split(" ".join(line.rstrip().removesuffix("\\") for line in lines))
+
+
+def _seconds(value: Any) -> float:
+    if not (match := DURATION.fullmatch(str(value).strip())):
+        raise ValueError(f"{value!r} is not a time such as 90s, 30m or 2h")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2].lower()]
+
+
 def expanded(path: Path) -> Path:
     try:
         return path.expanduser()
@@ -39,6 +58,7 @@ def expanded(path: Path) -> Path:
 
 
 UserPath = Annotated[Path, AfterValidator(lambda path: expanded(path).absolute())]
+Seconds = Annotated[float, BeforeValidator(_seconds)]
 Names = Annotated[list[str], NoDecode, BeforeValidator(_listed)]
 
 
@@ -99,11 +119,49 @@ class Upstream(Section):
         return str(url.with_path(url.path.rstrip("/").removesuffix("/v1"))).rstrip("/")
 
 
-class Settings(Section, ModelSettings, BaseSettings):
+class ServedSettings(ModelSettings):
+    """What may be set for all models, or in a `[[model]]` table for one."""
+
+    workers: Positive = Field(1, description="engine processes for each model")
+    chat_template_file: UserPath | None = Field(None, description="replaces the model's template")
+    idle_unload: Seconds | None = Field(
+        None, description="unload a model that has been idle this long, such as 30m"
+    )
+
+
+class LocalModel(Section, ServedSettings):
+    """A model that this gateway runs: in the engine from its `source`, or by its `command`."""
+
+    name: Annotated[str, Field(min_length=1)] | None = None
+    alias: Names = []
+    source: str | None = None
+    command: Annotated[list[str], BeforeValidator(_words), Field(min_length=1)] | None = None
+    pin: bool = False
+    load_on_startup: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source(cls, value: Any) -> Any:
+        return {"source": value, "load_on_startup": True} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_way_to_run(self) -> Self:
+        if (self.source is None) == (self.command is None):
+            raise ValueError("give either 'source' or 'command'")
+        if self.command and not self.name:
+            raise ValueError("a 'command' needs a 'name'")
+        return self
+
+    @property
+    def served_name(self) -> str:
+        return self.name or display_name(self.source or "")
+
+
+class Settings(Section, ServedSettings, BaseSettings):
     model_config = SettingsConfigDict(env_prefix="WARMSLOT_", env_ignore_empty=True)
 
     version: Literal[1] = 1
-    model: Names = Field(
+    model: Annotated[list[LocalModel], NoDecode, BeforeValidator(_listed)] = Field(
         [],
         description="a GGUF path or a Hugging Face owner/repo[:quant]",
         examples=["-m", "-hf", "--hf-repo"],
@@ -116,7 +174,9 @@ class Settings(Section, ModelSettings, BaseSettings):
     )
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8080, ge=0, le=65535, description="the port to listen on")
-    workers: Positive = Field(1, description="engine processes for each model")
+    models_max: Annotated[int, Field(ge=0)] = Field(
+        0, description="models loaded at once; 0 is as many as fit"
+    )
     cache_ram: Bytes | None = Field(None, description="the RAM tier's budget", examples=["-cram"])
     cache_disk: Bytes | None = Field(None, description="the disk tier's budget")
     cache_dir: UserPath = Field(
@@ -129,7 +189,6 @@ class Settings(Section, ModelSettings, BaseSettings):
     overflow: Annotated[Literal["error", "trim"], BeforeValidator(_lower)] = Field(
         "error", description="error or trim"
     )
-    chat_template_file: UserPath | None = Field(None, description="replaces the model's template")
     warm: Annotated[list[UserPath], NoDecode, BeforeValidator(_listed)] = Field(
         [], description="a file with a system prompt to keep cached"
     )
@@ -155,6 +214,14 @@ class Settings(Section, ModelSettings, BaseSettings):
         if len({key.name for key in keys}) < len(keys):
             raise ValueError("two keys have the same name")
         return keys
+
+    def local_models(self) -> list[LocalModel]:
+        """Each with the top-level settings that its own table does not replace."""
+        shared = {name: getattr(self, name) for name in ServedSettings.model_fields}
+        return [
+            model.model_copy(update={k: shared[k] for k in shared.keys() - model.model_fields_set})
+            for model in self.model
+        ]
 
     @property
     def is_loopback(self) -> bool:

@@ -89,7 +89,10 @@ def write(
     out.add_chat_template(TEMPLATE)
 
     final_norm = "token_embd_norm" if kind == "hybrid" else "output_norm"
-    shapes = dict.fromkeys(["token_embd", "output"], (len(tokens), WIDTH)) | {final_norm: (WIDTH,)}
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
+        ["token_embd", "output"], (len(tokens), WIDTH)
+    )
+    shapes[final_norm] = (WIDTH,)
     for layer in range(LAYERS):
         shapes |= {f"blk.{layer}.{n}": s for n, s in layer_shapes(kind, recurrent[layer]).items()}
     random = np.random.default_rng(seed)

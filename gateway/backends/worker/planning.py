@@ -33,7 +33,8 @@ async def plan_workers(settings: Settings) -> list[WorkerSettings]:
         raise StartupError(
             f"Cannot use --cache-dir {settings.cache_dir}: {error.strerror}"
         ) from None
-    paths = {spec: await fetch_model(spec, settings.cache_dir) for spec in settings.model}
+    sources = [model.source for model in settings.model if model.source]
+    paths = {spec: await fetch_model(spec, settings.cache_dir) for spec in sources}
     if len({display_name(spec) for spec in paths}) < len(paths):
         raise StartupError("Two models have the same name. Rename one of the files.")
 
@@ -47,12 +48,13 @@ async def plan_workers(settings: Settings) -> list[WorkerSettings]:
     if ram is None:
         ram = min(MOST_RAM_BY_DEFAULT, spare // SHARE_OF_FREE_SPACE)
     disk = _default_disk(settings) if settings.cache_disk is None else settings.cache_disk
-    shared = settings.model_dump(include={*ModelSettings.model_fields, "cache_dir", "workers"})
+    own = {model.source: model for model in settings.local_models()}
     return [
         WorkerSettings(
-            **shared,
+            **own[spec].model_dump(include={*ModelSettings.model_fields, "workers"}),
+            cache_dir=settings.cache_dir,
             model=path,
-            name=display_name(spec),
+            name=own[spec].served_name,
             number=number,
             models=len(paths),
             other_weight_bytes=weights - sizes[path],

@@ -80,7 +80,8 @@ def test_paths_start_from_the_files_folder_and_repos_are_left_alone(load, tmp_pa
         '[[upstream]]\nurl = "https://gpu"\nca-file = "ca.pem"'
     )
 
-    assert settings.model == [str(tmp_path / "my model.gguf"), "owner/repo:Q4_K_M"]
+    sources = [model.source for model in settings.model]
+    assert sources == [str(tmp_path / "my model.gguf"), "owner/repo:Q4_K_M"]
     assert settings.warm == [tmp_path / "agent.txt"]
     assert settings.upstream[0].ca_file == tmp_path / "ca.pem"
 
