@@ -8,7 +8,7 @@ import sys
 import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 
 import rattler
@@ -76,11 +76,12 @@ def llama_source() -> Path:
 
 
 def matching_llama_server() -> Path:
-    """llama-server with the engine's own kernels, which makes it the fair peer. Takes minutes."""
-    build = TOOLS / f"llama-server-{version('llama-cpp-python')}"
+    """llama-server with the engine's own kernels, which makes it the fair peer. Takes a minute."""
+    wheel = distribution("llama-cpp-python")
+    build = TOOLS / f"peer-{wheel.version}"
     program = build / "bin" / "llama-server"
-    options = ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_TESTS=OFF"]
-    configure = ["cmake", "-S", str(llama_source()), "-B", str(build), *options]
+    paths = [f"-DLLAMA_SOURCE={llama_source()}", f"-DLLAMA_LIBRARIES={wheel.locate_file('lib')}"]
+    configure = ["cmake", "-S", str(Path(__file__).with_name("peer")), "-B", str(build), *paths]
     compile_ = ["cmake", "--build", str(build), "--target", "llama-server", "--parallel", "2"]
     with _alone(build.name):
         steps = [] if program.exists() else [[*configure, "-DCMAKE_BUILD_TYPE=Release"], compile_]
