@@ -1,9 +1,12 @@
-"""Background work that ends with its owner."""
+"""Background work that ends with its owner, and deadlines for other processes."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any
+
+TICKS = 5
 
 log = logging.getLogger(__name__)
 
@@ -29,3 +32,23 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("background work failed", exc_info=error)
+
+
+@asynccontextmanager
+async def timeout_while_awake(seconds: float) -> AsyncIterator[None]:
+    """A stall of our own counts as one tick, so it is not blamed on whoever we are waiting for."""
+    loop = asyncio.get_running_loop()
+
+    def tick(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(seconds / TICKS, tick, left - 1)
+        else:
+            deadline.reschedule(0)
+
+    async with asyncio.timeout(None) as deadline:
+        timer = loop.call_later(seconds / TICKS, tick, TICKS - 1)
+        try:
+            yield
+        finally:
+            timer.cancel()

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,10 @@ os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1", MKL_NUM_T
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would stall the servers that run in this process
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from redis.exceptions import NoScriptError, RedisClusterException, RedisError
 from engine.protocol.errors import StartupError
 from gateway.state.presence import Roster
 from gateway.state.redis_urls import connect, without_secrets
-from gateway.tasks import Tasks
+from gateway.tasks import Tasks, timeout_while_awake
 
 KEY_PREFIX = "{warmslot}"
 ANSWER_SECONDS = 0.25
@@ -107,7 +107,7 @@ class RedisLink:
     async def settle(self) -> None:
         told = self.told
         with suppress(TimeoutError):
-            async with asyncio.timeout(ANSWER_SECONDS):
+            async with timeout_while_awake(ANSWER_SECONDS):
                 while self.is_up and self.written < told:
                     self._has_written.clear()
                     await self._has_written.wait()
@@ -185,6 +185,6 @@ class RedisLink:
         self._unwritten.clear()
 
     async def _run(self, operations: list[Operation], seconds: float) -> list[Any]:
-        async with asyncio.timeout(seconds):
+        async with timeout_while_awake(seconds):
             reply = await self.evaluate(SCRIPT, self._replica, orjson.dumps(operations))
         return list(orjson.loads(reply))

@@ -47,14 +47,14 @@ SECRET = [user(text("secret", 600))]
 
 @pytest.fixture
 def hasty(monkeypatch):
-    """Replicas miss each other five times as fast."""
+    """Replicas miss each other five times as fast, also at a stall. So no test counts on a hit."""
     monkeypatch.setattr(redis_link, "HEARTBEAT_SECONDS", 0.1)
     monkeypatch.setattr(presence, "SILENT_SECONDS", 0.5)
     monkeypatch.setattr(presence, "WAIT_TO_STRAY_SECONDS", 1.0)
 
 
 @pytest.fixture
-def replicas(redis, hasty):
+def replicas(redis):
     """Two gateways, each with a `plug` for its cable to Redis."""
 
     def start(stack, *upstreams, teams=TEAMS):
@@ -194,6 +194,7 @@ def test_a_replica_that_is_killed_costs_one_team_with_an_admin_nothing(models, r
         connected, gone = replicas(stack, upstream, teams=["red"])
         gone.plug(False)
         assert post(gone, "/completion", {"prompt": "Hi"}, "admin").status_code == 503
+        time.sleep(presence.SILENT_SECONDS + redis_link.HEARTBEAT_SECONDS)  # until it is missed
         chats = [Chat(number, key="red") for number in range(6)]
         for _ in range(2):
             replies = [one.take_turn(connected, 300) for one in chats]
@@ -282,8 +283,10 @@ def test_a_second_team_waits_for_requests_that_named_no_slot(models, config):
 
 @pytest.mark.parametrize("flags", ["", "-np 1", "-np 2 --slot-save-path {}"])
 def test_a_replica_without_redis_leaves_nothing_for_another_team(
-    start, models, folder, replicas, flags
+    start, models, folder, replicas, flags, request
 ):
+    if "slot-save" not in flags:
+        request.getfixturevalue("hasty")
     flags = flags.format(folder)
     with start(models["full"], *EXACT, *flags.split()) as upstream, ExitStack() as stack:
         connected, lost = replicas(stack, upstream)
@@ -301,7 +304,7 @@ def test_a_replica_without_redis_leaves_nothing_for_another_team(
 
 
 def test_a_replica_stops_sharing_a_server_before_the_others_stop_allowing_for_it(
-    models, replicas, monkeypatch
+    models, replicas, hasty, monkeypatch
 ):
     monkeypatch.setattr(presence, "STRAY_SECONDS", 2)
     with llama_server(models["full"]) as upstream, ExitStack() as stack:
@@ -351,7 +354,7 @@ def guess_a_secret(chance, replicas, owner, guesser):
     ("seed", "servers", "flags"), [(1, 2, "-np 2 --slot-save-path {}"), (2, 1, "-np 1")]
 )
 def test_no_mix_of_scopes_restores_and_lost_replicas_reuses_across_scopes(
-    start, models, folder, replicas, redis, seed, servers, flags
+    start, models, folder, replicas, hasty, redis, seed, servers, flags
 ):
     chance, teams = random.Random(seed), [Team(name) for name in TEAMS]
     with ExitStack() as stack, ThreadPoolExecutor(2) as threads:
