@@ -130,7 +130,7 @@ class Examination:
         if not self._shows_slots:
             return
         deadline = time.monotonic() + WAIT_FOR_QUIET_SECONDS
-        while self._is_serving or any(slot.is_busy for slot in await self._api.slots()):
+        while not await self._is_quiet():
             if time.monotonic() > deadline:
                 break
             await asyncio.sleep(LOOK_AGAIN_SECONDS)
@@ -153,6 +153,13 @@ class Examination:
                 number = min(sizes, key=lambda number: (sizes[number] != 0, -number))
                 await self._try_quietly(leases[number], is_spare=sizes[number] == 0)
             self._watch.process.see(await self._api.slots())
+
+    async def _is_quiet(self) -> bool:
+        """Requests to the process before this one may still hold leases on its slots."""
+        is_leased = any(self._ledger.held[self._slots.lease_name(n)] for n in self._slots.numbers)
+        if self._is_serving or is_leased:
+            return False
+        return not any(slot.is_busy for slot in await self._api.slots())
 
     @property
     def _is_serving(self) -> bool:

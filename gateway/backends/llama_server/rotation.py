@@ -18,6 +18,10 @@ class SlotFile(NamedTuple):
     tip: str = ""
     """The hash that a conversation's chain ends with."""
 
+    def is_like(self, other: "SlotFile") -> bool:
+        """A request that is sent again and again must not push the others' files out."""
+        return self._replace(number=other.number, size=other.size) == other
+
 
 class Rotation(Record):
     live: list[SlotFile] = []
@@ -37,7 +41,7 @@ class Rotation(Record):
         self, saved: SlotFile, budget: int, is_outgrown: Callable[[SlotFile], bool]
     ) -> list[SlotFile]:
         """Returns the files that retire: the outgrown, and the oldest until the next one fits."""
-        retiring = [file for file in self.live if is_outgrown(file)]
+        retiring = [file for file in self.live if is_outgrown(file) or file.is_like(saved)]
         self.live = [file for file in self.live if file not in retiring] + [saved]
         while len(self.live) > 1 and (self._needed() > budget or len(self.live) >= MOST_FILES):
             retiring.append(self.live.pop(0))

@@ -41,6 +41,14 @@ def test_slot_files_stay_within_their_budget(serving, folder):
     assert MIB < size_of(folder) <= 4 * MIB
 
 
+def test_a_request_that_is_sent_again_and_again_pushes_no_other_file_out(serving):
+    with serving("-np", 1) as server:
+        chat(server, kept := [user(text("kept", 300))])
+        for number in range(70):
+            chat(server, [user(text(number % 2, 70))], max_tokens=2)
+        assert chat(server, kept).computed == 1
+
+
 def test_a_long_conversation_that_is_edited_stays_warm_and_within_the_budget(serving, folder):
     with serving("-np", 1, budget=4) as server:
         for seed in range(30):
