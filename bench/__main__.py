@@ -8,13 +8,14 @@ from pathlib import Path
 import platformdirs
 
 from bench import heuristics, overhead, replay, restart, scaling, tools, upstreams, workloads
-from gateway.backends.worker.supervisor import fetch_model
+from gateway.backends.local.workers import fetch_model
 
 
 def main() -> None:
     traffic = replay.WORKLOADS
     others: dict[str, Callable[[workloads.Setup], Iterator[str]]] = {
         "restart": restart.table,
+        "swap": restart.swap_table,
         "upstreams": upstreams.table,
         "overhead": overhead.table,
         "scaling": scaling.table,

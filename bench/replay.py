@@ -66,8 +66,9 @@ class Traffic:
         seed: int,
         scale: float,
         keys: Sequence[str] = (),
+        model: str = "default",
     ):
-        self.http, self.scale = http, scale
+        self.http, self.scale, self.model = http, scale, model
         self.urls = itertools.cycle(urls)
         self._keys = itertools.cycle(keys or [""])
         self._key_of: dict[int, str] = {}
@@ -86,7 +87,7 @@ class Traffic:
         exchange = Exchange(list(history), time.perf_counter())
         self.exchanges.append(exchange)
         body = {
-            "model": "default", "messages": history, "max_tokens": tokens, "temperature": 0,
+            "model": self.model, "messages": history, "max_tokens": tokens, "temperature": 0,
             "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True},
         }  # fmt: skip
         if id(history) not in self._key_of:

@@ -33,21 +33,37 @@ from gateway.state.opening import State
 from gateway.tasks import Tasks
 
 
+def check(settings: Settings, keyring: Keyring) -> None:
+    """What must hold before anything is started."""
+    if not (settings.model or settings.upstream):
+        raise StartupError("Nothing to serve: give a --model or an --upstream.")
+    if not (settings.is_loopback or keyring.is_locked or settings.allow_anonymous):
+        raise StartupError(
+            f"Anyone who can reach {settings.host} could use the gateway. Add a key with "
+            "`warmslot keys add`, or pass --allow-anonymous."
+        )
+    pinned = sum(model.pin for model in settings.model)
+    if 0 < settings.models_max < min(pinned + 1, len(settings.model)):
+        raise StartupError(f"models_max leaves no room beside the {pinned} pinned models.")
+    served = [name for model in settings.model for name in (model.served_name, *model.alias)]
+    if len({name.lower() for name in served}) < len(served):
+        raise StartupError("Two models have the same name. Give each a `name` in a [[model]].")
+    aliases, default = settings.aliases, settings.default_model
+    for name in [*aliases.values(), *([default] if default and default not in aliases else [])]:
+        # An upstream's models may yet appear.
+        if not settings.upstream and name.lower() not in map(str.lower, served):
+            raise StartupError(f"There is no model '{name}'. The models are: {', '.join(served)}")
+
+
 class Gateway:
     def __init__(self, settings: Settings, config_file: Path | None = None) -> None:
-        if not (settings.model or settings.upstream):
-            raise StartupError("Nothing to serve: give a --model or an --upstream.")
         self.settings = settings
         self.is_ready = False
         self.keyring = Keyring(settings, config_file)
-        if not (settings.is_loopback or self.keyring.is_locked or settings.allow_anonymous):
-            raise StartupError(
-                f"Anyone who can reach {settings.host} could use the gateway. Add a key with "
-                "`warmslot keys add`, or pass --allow-anonymous."
-            )
+        check(settings, self.keyring)
         self._state = state = State(settings)
         self.redis = state.redis
-        self.fleet = Fleet(settings, self._state, self.keyring)
+        self.fleet = Fleet(settings, state, self.keyring, config_file and config_file.parent)
         registry = Registry(settings, self.fleet)
         self._dispatcher = dispatcher = Dispatcher(self.fleet, registry, state, settings.max_queue)
         retries, intake = Retries(dispatcher, registry, self.fleet), Intake(settings, registry)
@@ -92,7 +108,6 @@ class Gateway:
             dispatching.spawn(self._dispatcher.run())
             dispatching.spawn(self._dispatcher.keep_looking_up())
             await stack.enter_async_context(self.fleet.running())
-            self._check_model_names()
             stack.push_async_callback(warmers.cancel)
             if self._warm_prompts:
                 await self._warming.warm_what_is_new(self._warm_prompts)
@@ -104,16 +119,6 @@ class Gateway:
         self.is_ready = False
         await self._relay.drain(self.settings.drain_seconds)
 
-    def _check_model_names(self) -> None:
-        """An upstream's models may yet appear, but our own are all known by now."""
-        served = [backend.profile.model for backend in self.fleet.backends]
-        aliases, default = self.settings.aliases, self.settings.default_model
-        for name in [*aliases.values(), *([default] if default and default not in aliases else [])]:
-            if not self.settings.upstream and name.lower() not in map(str.lower, served):
-                raise StartupError(
-                    f"There is no model '{name}'. The models are: {', '.join(served)}"
-                )
-
     async def _serve_metrics(self, request: web.Request) -> web.Response:
         require_admin(request)
         headers = {"Content-Type": CONTENT_TYPE_LATEST}
@@ -122,13 +127,15 @@ class Gateway:
     async def _health(self, _: web.Request) -> web.Response:
         """Anyone may ask, so upstreams are counted and not named."""
         up = sum(endpoint.problem is None for endpoint in self.fleet.endpoints)
-        can_serve = self.is_ready and up > 0
-        is_whole = up == len(self.fleet.endpoints) and (not self.redis or self.redis.is_up)
+        states = {model.state for model in self.fleet.models.values()}
+        can_serve = self.is_ready and (up > 0 or bool(states - {"ready", "failed"}))
+        is_whole = up == len(self.fleet.endpoints) and "failed" not in states
+        is_whole &= not self.redis or self.redis.is_up
         body = {
             "status": ("ok" if is_whole else "degraded") if can_serve else "unavailable",
             "backends": {"up": up, "down": len(self.fleet.endpoints) - up},
             "workers": {
-                name: {"state": "restarting" if one.problem else "up", "restarts": one.restarts}
+                name: {"state": one.state, "restarts": one.restarts}
                 for name, one in self.fleet.supervisors.items()
             },
         }

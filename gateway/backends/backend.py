@@ -27,6 +27,10 @@ class Backend:
     team: str | None = None
     slot_file_budget: int = 0
     is_supervised: bool = False
+    has_one_pool: bool = False
+    """Whether a llama-server's slots share their cells. Only whoever started it can know."""
+    home: str = ""
+    """Tells a llama-server of ours from its namesakes at other replicas."""
     is_up: bool = True
     driver: "Driver" = field(init=False)
     load: Load = field(default_factory=Load)
@@ -40,7 +44,7 @@ class Backend:
     @cached_property
     def lasting_name(self) -> str:
         """Its name in the ledger and in slot files, which a restart does not change."""
-        return digest(self.name, self.profile.remote_model)[:16]
+        return digest(self.home or self.name, self.profile.remote_model)[:16]
 
     @property
     def capabilities(self) -> frozenset[str]:

@@ -74,6 +74,9 @@ class Driver:
     def stop_watching(self) -> None:
         pass
 
+    async def save_cache(self) -> None:
+        """It is idle, and about to be let go."""
+
     # What it can do.
 
     @property

@@ -5,11 +5,12 @@ from gateway.backends.driver import Driver, Surroundings
 from gateway.backends.generic.driver import GenericDriver
 from gateway.backends.llama_server.driver import LlamaServerDriver
 from gateway.backends.llama_server.slot_files import Outgrown
+from gateway.backends.llama_server.supervised import SupervisedDriver
 from gateway.backends.worker.driver import WorkerDriver
 
 
 class UnloadedDriver(Driver):
-    """A router's model that is only listed. Loading it makes a new backend."""
+    """A model that is only listed. Loading it makes a new backend."""
 
     is_loaded = False
 
@@ -27,7 +28,8 @@ class Drivers:
             case "worker":
                 return WorkerDriver(backend, self._surroundings)
             case "llama-server":
-                return LlamaServerDriver(backend, self._surroundings, self._outgrown)
+                kind = SupervisedDriver if backend.is_supervised else LlamaServerDriver
+                return kind(backend, self._surroundings, self._outgrown)
             case "unloaded":
                 return UnloadedDriver(backend, self._surroundings)
             case "other":

@@ -4,11 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError, Client
 from gateway.backends.profile import Profile, profiles
 from gateway.state.index import Index
+from gateway.tasks import timeout_while_awake
 
 POLL_SECONDS = 2.0
 POLL_WHILE_DOWN_SECONDS = 0.5
@@ -31,6 +33,8 @@ class Endpoint:
         self.client = client
         self.backends: list[Backend] = []
         self.problem: str | None = "not reached yet"
+        self.served_as: str | None = None
+        """The name of its model, whatever the server calls it."""
         self.on_frozen: Callable[[], None] = lambda: None
         self.checked = asyncio.Event()
         self.is_probing = False
@@ -62,9 +66,9 @@ class Endpoint:
     async def check(self) -> None:
         try:
             async with self._checking:
-                async with asyncio.timeout(SILENCE_SECONDS):
+                async with timeout_while_awake(SILENCE_SECONDS):
                     found = await profiles(self.client)
-                await self._adopt(found)
+                await self._adopt([replace(p, model=self.served_as or p.model) for p in found])
         except BackendError as error:
             self._go_down(str(error))
         except TimeoutError:
@@ -110,7 +114,7 @@ class Endpoint:
             self._index.forget(backend.owner)
 
     def _go_down(self, problem: str) -> None:
-        if problem != self.problem and not any(b.is_supervised for b in self.backends):
+        if problem != self.problem and not self.served_as:  # whose supervisor says more
             log.warning("%s is down: %s", self.name, problem)
         self.problem = problem
         for backend in self.backends:

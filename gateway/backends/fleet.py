@@ -4,10 +4,9 @@ import asyncio
 import ssl
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from itertools import groupby
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from engine.protocol.errors import StartupError
 from gateway.auth.keys import Keyring
@@ -15,43 +14,72 @@ from gateway.backends.addresses import may_change, resolve
 from gateway.backends.backend import Backend
 from gateway.backends.client import Client
 from gateway.backends.driver import Surroundings
-from gateway.backends.drivers import Drivers
 from gateway.backends.endpoint import Endpoint
-from gateway.backends.llama_server.swapping import ModelSwapper
-from gateway.backends.profile import Profile
-from gateway.backends.worker.planning import plan_workers
-from gateway.backends.worker.supervisor import Supervisor
+from gateway.backends.llama_server.swapping import ModelSwapper, RoutedModel
+from gateway.backends.local.manager import Manager, launchers
+from gateway.backends.local.model import ManagedModel
+from gateway.backends.local.supervisor import Supervisor
+from gateway.backends.watchlist import Watchlist
 from gateway.config.settings import Settings, Upstream
 from gateway.state.opening import State
 from gateway.tasks import Tasks
 
 RESOLVE_SECONDS = 5.0
 
-Watched = dict[str | None, tuple[Endpoint, asyncio.Task[None]]]
+Watched = dict[str | None, Endpoint]
+
+
+class Loader(Protocol):
+    """For a model that is loaded on demand, here or by a llama-server in router mode."""
+
+    @property
+    def needs_swap(self) -> bool:
+        """If so, it is left alone while any other backend can serve."""
+
+    def keeping(self) -> AbstractAsyncContextManager[None]: ...
+
+    async def reload(self) -> None: ...
 
 
 class Fleet:
-    def __init__(self, settings: Settings, state: State, keyring: Keyring) -> None:
-        self.endpoints: list[Endpoint] = []
-        self.supervisors: dict[str, Supervisor] = {}
-        self.is_started = False
+    def __init__(
+        self, settings: Settings, state: State, keyring: Keyring, folder: Path | None = None
+    ) -> None:
+        """Models' commands run in `folder`."""
         self.changed = asyncio.Event()
         """Set when a waiting request may have become able to start."""
         self._settings = settings
-        self._index = state.index
-        self._drivers = Drivers(Surroundings(state, keyring, lambda: self.backends, self.changed))
+        surroundings = Surroundings(state, keyring, lambda: self.backends, self.changed)
+        self._watchlist = Watchlist(surroundings)
+        self._sockets = tempfile.TemporaryDirectory(prefix="warmslot-")
+        found = launchers(settings, Path(self._sockets.name), folder)
+        self._manager = Manager(settings, found, self._watchlist)
+        self.models = {model.name: model for model in self._manager.models}
+        self.supervisors: dict[str, Supervisor] = {
+            supervisor.name: supervisor for one in found for supervisor in one.supervisors
+        }
+        self._stand_ins: dict[ManagedModel, Backend] = {}
         self._upstreams: dict[Upstream, Watched] = {}
         self._swappers: dict[Endpoint, ModelSwapper] = {}
         self._tasks = Tasks()
 
     @property
+    def endpoints(self) -> list[Endpoint]:
+        return [*self._watchlist.endpoints]
+
+    @property
     def backends(self) -> list[Backend]:
-        return [backend for endpoint in self.endpoints for backend in endpoint.backends]
+        """The upstreams' first. A local model that is not loaded has a stand-in."""
+        backends = [backend for endpoint in self._swappers for backend in endpoint.backends]
+        for model in self.models.values():
+            own = [backend for endpoint in model.endpoints for backend in endpoint.backends]
+            backends += own if model.state == "ready" else [self._stand_in(model)]
+        return backends
 
     def has_unknown_models(self, team: str | None) -> bool:
         """An upstream says what it serves only once one of its addresses answers."""
         return any(
-            all(endpoint.problem and not endpoint.backends for endpoint, _ in watched.values())
+            all(endpoint.problem and not endpoint.backends for endpoint in watched.values())
             for upstream, watched in self._upstreams.items()
             if upstream.team in (None, team)
         )
@@ -68,76 +96,50 @@ class Fleet:
             await asyncio.shield(self._tasks.spawn(endpoint.check()))
 
     def is_restarting(self, backend: Backend) -> bool:
-        if backend.is_supervised:
-            return not self.supervisors[backend.name].is_failing
+        if supervisor := self.supervisors.get(backend.name):
+            return not supervisor.is_failing
         return any(endpoint.is_probing for endpoint in self._endpoints_of(backend))
 
-    def swapper_of(self, backend: Backend) -> ModelSwapper:
-        return self._swappers[self._endpoints_of(backend)[0]]
+    def local_model(self, backend: Backend) -> ManagedModel | None:
+        return self.models[backend.profile.model] if backend.is_supervised else None
+
+    def loader_of(self, backend: Backend) -> Loader | None:
+        if backend.profile.is_routed:
+            swapper = self._swappers[self._endpoints_of(backend)[0]]
+            return RoutedModel(swapper, backend.profile.remote_model)
+        return self.local_model(backend)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        with tempfile.TemporaryDirectory(prefix="warmslot-") as sockets:
+        with self._sockets:
             try:
-                await self._start(Path(sockets))
-                self.is_started = True
+                await self._start()
                 yield
             finally:
                 await self._tasks.cancel()
-                await asyncio.gather(
-                    *(endpoint.client.close() for endpoint in self.endpoints),
-                    *(one.stop(is_ready=self.is_started) for one in self.supervisors.values()),
-                )
+                await self._manager.stop()
+                await self._watchlist.close()
+
+    def _stand_in(self, model: ManagedModel) -> Backend:
+        known = self._stand_ins.get(model)
+        if known is None or known.profile is not model.profile:
+            name = model.launcher.supervisors[0].name
+            known = self._watchlist.backend(name, Client(""), model.profile, is_supervised=True)
+            self._stand_ins[model] = known
+        return known
 
     def _endpoints_of(self, backend: Backend) -> list[Endpoint]:
         return [endpoint for endpoint in self.endpoints if endpoint.client is backend.client]
 
-    async def _start(self, sockets: Path) -> None:
+    async def _start(self) -> None:
         for upstream in dict.fromkeys(self._settings.upstream):
             watched = self._upstreams[upstream] = {}
             await self._follow_addresses(upstream, watched)
             if may_change(upstream.url):
                 self._tasks.spawn(self._keep_following(upstream, watched))
-        for number, settings in enumerate(await plan_workers(self._settings)):
-            name = f"worker-{number}"
-            settings.socket = sockets / name
-            self.supervisors[name] = Supervisor(name, settings)
-        # One model at a time, so that each fits its pool to the GPU memory that is really left.
-        for _, group in groupby(self.supervisors.values(), lambda one: one.settings.name):
-            await asyncio.gather(*(supervisor.start() for supervisor in group))
-        for name, supervisor in self.supervisors.items():
-            client = Client("http://worker", unix_socket=supervisor.settings.socket)
-            endpoint, _ = self._watch(name, client, is_supervised=True)
-            endpoint.on_frozen = supervisor.kill
-            self._tasks.spawn(supervisor.keep_running(endpoint.nudge))
-        for endpoint in list(self.endpoints):
+        await self._manager.start()
+        for endpoint in self.endpoints:
             await endpoint.checked.wait()
-
-    def _watch(
-        self, name: str, client: Client, **traits: Any
-    ) -> tuple[Endpoint, asyncio.Task[None]]:
-        def make_backend(profile: Profile) -> Backend:
-            backend = Backend(name, client, profile, **traits)
-            backend.driver = self._drivers.make(backend)
-            return backend
-
-        endpoint = Endpoint(name, client, make_backend, self._index, self.changed)
-        self.endpoints.append(endpoint)
-        self._swappers[endpoint] = ModelSwapper(endpoint)
-        return endpoint, self._tasks.spawn(endpoint.watch())
-
-    def _retire(self, endpoint: Endpoint, watching: asyncio.Task[None]) -> None:
-        async def close_when_idle() -> None:
-            try:
-                while any(backend.load.active for backend in endpoint.backends):  # noqa: ASYNC110
-                    await asyncio.sleep(1)
-            finally:
-                await endpoint.client.close()
-
-        self.endpoints.remove(endpoint)
-        del self._swappers[endpoint]
-        watching.cancel()
-        self._tasks.spawn(close_when_idle())
 
     async def _keep_following(self, upstream: Upstream, watched: Watched) -> None:
         while True:
@@ -149,12 +151,15 @@ class Fleet:
         # While the name does not resolve, the machines that are already known stay.
         addresses: set[str | None] = {*await resolve(upstream.url)} or {*watched} or {None}
         for gone in watched.keys() - addresses:
-            self._retire(*watched.pop(gone))
+            del self._swappers[endpoint := watched.pop(gone)]
+            self._tasks.spawn(self._watchlist.remove(endpoint))
         for address in sorted(addresses - watched.keys(), key=str):
             name = upstream.url.partition("://")[2] + (f"@{address}" if address else "")
             client = self._connect(upstream, address)
-            traits = {"team": upstream.team, "slot_file_budget": upstream.slot_files}
-            watched[address] = self._watch(name, client, **traits)
+            endpoint = watched[address] = self._watchlist.add(
+                name, client, team=upstream.team, slot_file_budget=upstream.slot_files
+            )
+            self._swappers[endpoint] = ModelSwapper(endpoint)
 
     def _connect(self, upstream: Upstream, address: str | None) -> Client:
         secret = upstream.key or self._settings.upstream_key

@@ -7,8 +7,8 @@ from engine.protocol.errors import RequestError
 from gateway.auth.keys import User
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
-from gateway.backends.fleet import Fleet
-from gateway.backends.llama_server.swapping import ModelSwapper
+from gateway.backends.fleet import Fleet, Loader
+from gateway.backends.local.model import State
 from gateway.config.settings import Settings
 from gateway.request.calls import CHAT, Call
 from gateway.request.fitting.media import modalities_in
@@ -16,7 +16,9 @@ from gateway.request.fitting.media import modalities_in
 
 class Registry:
     def __init__(self, settings: Settings, fleet: Fleet) -> None:
-        self._aliases = settings.aliases
+        own = {alias: m.name for m in fleet.models.values() for alias in m.settings.alias}
+        self._own_aliases = {alias.lower(): name for alias, name in own.items()}
+        self._aliases = own | settings.aliases
         self._default = settings.default_model
         self._fleet = fleet
 
@@ -63,18 +65,18 @@ class Registry:
 
     @asynccontextmanager
     async def loaded(self, user: User, call: Call) -> AsyncIterator[None]:
-        """Has llama-servers in router mode load the call's model, and keep it meanwhile."""
+        """Has the call's model loaded, if it is one that comes on demand, and kept meanwhile."""
         async with AsyncExitStack() as stack:
-            await self._ask_swappers(
+            await self._ask_loaders(
                 self.of(user)[self.resolve_call(user, call)],
-                lambda swapper, name: stack.enter_async_context(swapper.keeping(name)),
+                lambda loader: stack.enter_async_context(loader.keeping()),
             )
             yield
 
     async def reload(self, user: User, model: str) -> None:
         backends = self.of(user).get(model, [])
         if not any(backend.driver.is_loaded and backend.is_up for backend in backends):
-            await self._ask_swappers(backends, ModelSwapper.reload)
+            await self._ask_loaders(backends, lambda loader: loader.reload())
 
     def eligible(self, user: User, model: str, call: Call) -> list[Backend]:
         """Those that can serve the call, whether they are up or not."""
@@ -99,27 +101,35 @@ class Registry:
             raise refusal
         return willing
 
+    def status(self, backends: list[Backend]) -> tuple[State, str]:
+        """A model's state, and why it failed if it did."""
+        if any(backend.driver.is_loaded for backend in backends):
+            return "ready", ""
+        local = next(filter(None, map(self._fleet.local_model, backends)), None)
+        return (
+            (local.state, local.problem * (local.state == "failed")) if local else ("stopped", "")
+        )
+
     def listed(self, user: User) -> dict[str, list[Backend]]:
         """Like `of`, with the aliases too."""
         models = self.of(user)
         aliases = {alias: self._find(alias, models) for alias in self._aliases}
         return models | {alias: models[model] for alias, model in aliases.items() if model}
 
-    async def _ask_swappers(
-        self, backends: list[Backend], ask: Callable[[ModelSwapper, str], Awaitable[None]]
+    async def _ask_loaders(
+        self, backends: list[Backend], ask: Callable[[Loader], Awaitable[None]]
     ) -> None:
         """All that have room for the model are asked. One swaps it in only as a last resort."""
         up = [backend for backend in backends if backend.is_up]
-        routed = [b for b in up or backends if b.profile.is_routed]
-        swappers = [(self._fleet.swapper_of(b), b.profile.remote_model) for b in routed]
-        roomy = [(swapper, name) for swapper, name in swappers if not swapper.needs_swap(name)]
-        has_others = len(up) > len(swappers)
-        chosen = roomy if roomy or has_others else swappers[:1]
+        found = dict.fromkeys(map(self._fleet.loader_of, up or backends))
+        loaders, has_others = [*filter(None, found)], bool(up) and None in found
+        roomy = [loader for loader in loaders if not loader.needs_swap]
+        chosen = roomy if roomy or has_others else loaders[:1]
         errors = []
-        for swapper, name in chosen:
+        for loader in chosen:
             try:
                 with suppress(BackendError):  # the queue deals with a server that is down
-                    await ask(swapper, name)
+                    await ask(loader)
             except RequestError as error:
                 errors.append(error)
         if errors and len(errors) == len(chosen) and not has_others:
@@ -128,6 +138,7 @@ class Registry:
     def _find(self, name: str | None, models: dict[str, list[Backend]]) -> str | None:
         for spelling in (name, name.removesuffix(":latest")) if name else ():
             target = self._aliases.get(spelling, spelling)
+            target = self._own_aliases.get(target.lower(), target)
             if target in models:
                 return target
             for model, backends in models.items():

@@ -10,7 +10,7 @@ from engine.protocol.errors import RequestError, StartupError
 from gateway.auth import keys
 from gateway.backends.client import BackendError, Client
 from gateway.backends.llama_server import advice
-from gateway.backends.worker.supervisor import ask_engine
+from gateway.backends.local.workers import ask_engine
 from gateway.cli.doctor import visiting
 from gateway.cli.flags import Commands, command, settings_of
 from gateway.config import loading

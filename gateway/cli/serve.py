@@ -10,15 +10,18 @@ import socket
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from aiohttp import web
 
+from engine.protocol import machine
 from engine.protocol.errors import StartupError
 from engine.protocol.settings import ModelSettings
+from engine.protocol.survey import Memory
 from gateway.app import Gateway
-from gateway.backends.worker.planning import plan_workers
-from gateway.backends.worker.supervisor import Supervisor
+from gateway.backends.local.launcher import Grant
+from gateway.backends.local.workers import WorkerLauncher
 from gateway.cli.flags import Commands, command, settings_of
 from gateway.cli.summary import summary
 from gateway.config.settings import Settings
@@ -69,33 +72,39 @@ async def serve(arguments: argparse.Namespace) -> None:
 
 async def worker(arguments: argparse.Namespace) -> None:
     """Run one engine worker, for a gateway on another machine to use as an upstream."""
-    settings = settings_of(arguments).model_copy(update={"workers": 1})
-    if len(settings.model) != 1:
+    settings = settings_of(arguments)
+    if len(settings.model) != 1 or settings.model[0].command:
         raise StartupError("A worker serves one --model.")
     # Whoever calls a worker names the cache scope, so only the gateway may.
     if settings.api_key is None:
         raise StartupError("A worker needs --api-key, which the gateway gives as --upstream-key.")
     _listen(settings).close()
-    (planned,) = await plan_workers(settings)
+    model = settings.local_models()[0].model_copy(update={"workers": 1})
+    launcher = WorkerLauncher(model, settings, count(), sockets=None)
+    [supervisor] = launcher.supervisors
     address = {
         "host": settings.host,
         "port": settings.port,
         "key": settings.api_key.get_secret_value(),
         "drain_seconds": settings.drain_seconds,
     }
-    supervisor = Supervisor("worker", planned.model_copy(update=address))
     started = asyncio.Event()
 
     async def run(stop: asyncio.Event) -> None:
         try:
+            await launcher.fetch()
+            launcher.configure(Grant(Memory(ram=machine.available_memory())))
+            supervisor.settings = supervisor.settings.model_copy(update=address)
             await supervisor.start()
             started.set()
-            print(f"{planned.name} is served on {settings.host}:{settings.port}", file=sys.stderr)
+            print(
+                f"{model.served_name} is served on {settings.host}:{settings.port}", file=sys.stderr
+            )
             restarting = asyncio.create_task(supervisor.keep_running(lambda: None))
             await stop.wait()
             restarting.cancel()
         finally:
-            await supervisor.stop(is_ready=started.is_set())
+            await supervisor.stop()
 
     await _until_signalled(run, has_started=started.is_set)
 

@@ -2,6 +2,7 @@
 
 from engine.protocol.machine import size_in_words
 from gateway.app import Gateway
+from gateway.backends.local.workers import WorkerSupervisor
 
 
 def summary(gateway: Gateway, port: int) -> str:
@@ -13,7 +14,12 @@ def summary(gateway: Gateway, port: int) -> str:
             lines.append(f"{backend.name}: {backend.profile.model}, {backend.driver.summary()}")
             if advice := backend.driver.advice():
                 lines.append(f"  {advice}")
-    if workers := [supervisor.settings for supervisor in gateway.fleet.supervisors.values()]:
+    for model in gateway.fleet.models.values():
+        if model.state != "ready":
+            failure = f"failed to load. {model.problem}" if model.state == "failed" else None
+            lines.append(f"{model.name}: {failure or 'loaded when it is asked for'}")
+    supervisors = (one for one in gateway.fleet.supervisors.values() if one.state == "up")
+    if workers := [one.settings for one in supervisors if isinstance(one, WorkerSupervisor)]:
         ram = size_in_words(sum(worker.cache_ram for worker in workers))
         disk = size_in_words(workers[0].cache_disk)
         lines.append(f"Cache: {ram} in RAM, {disk} on disk in {workers[0].cache_dir}")

@@ -72,6 +72,9 @@ class ModelCard:
     identity: str
     """A hex digest that changes when the model does."""
     created: int
+    state: str = "ready"
+    """Or `stopped`, `starting`, `stopping` or `failed`."""
+    problem: str = ""
 
 
 class Service(Protocol):

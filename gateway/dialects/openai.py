@@ -11,6 +11,8 @@ from gateway.dialects.base import Dialect, ModelCard, Service
 from gateway.request import calls
 from gateway.request.calls import Call
 
+STATUSES = {"ready": "loaded", "starting": "loading"}  # as llama-server's router has them
+
 
 class Chat(Dialect):
     path: ClassVar[str] = calls.CHAT
@@ -85,10 +87,12 @@ def routes(service: Service) -> list[web.RouteDef]:
 
 
 def _card(model: ModelCard) -> Json:
+    failure = {"failed": True, "error": model.problem} if model.problem else {}
     return {
         "id": model.name,
         "object": "model",
         "created": model.created,
         "owned_by": "warmslot",
         "meta": {"n_ctx": model.context},
+        "status": {"value": STATUSES.get(model.state, "unloaded"), "state": model.state} | failure,
     }

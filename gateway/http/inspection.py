@@ -1,8 +1,8 @@
 """The routes that need no slot: a model's tokenizer, template and properties."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -39,24 +39,22 @@ class Inspection:
 
     async def forward(self, request: web.Request) -> web.Response:
         body = await read_json(request)
-        backends = self._backends(request[USER], body.get("model"))
-        return json_response(
-            await ask_any(backends, lambda one: one.driver.ask(request.path, body))
-        )
+        async with self._registry.loaded(request[USER], Call(calls.CHAT, body)):
+            backends = self._backends(request[USER], body.get("model"))
+            answer = await ask_any(backends, lambda one: one.driver.ask(request.path, body))
+        return json_response(answer)
 
     async def apply_template(self, request: web.Request) -> web.Response:
-        call, backends = self._as_sent(request[USER], Call(calls.CHAT, await read_json(request)))
-        return json_response(
-            await ask_any(backends, lambda one: one.driver.ask(request.path, call.body))
-        )
+        asked = Call(calls.CHAT, await read_json(request))
+        async with self._as_sent(request[USER], asked) as (call, backends):
+            answer = await ask_any(backends, lambda one: one.driver.ask(request.path, call.body))
+        return json_response(answer)
 
     async def input_tokens(self, request: web.Request) -> web.Response:
         count = await self.count_tokens(request[USER], Call(calls.CHAT, await read_json(request)))
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 
-    async def count_tokens(self, user: User, call: Call) -> int:
-        call, backends = self._as_sent(user, call)
-
+    async def count_tokens(self, user: User, asked: Call) -> int:
         async def count(backend: Backend) -> int:
             if backend.driver.tokenizer is None:
                 raise RequestError("This model's server cannot count tokens.", status=501)
@@ -65,7 +63,8 @@ class Inspection:
             except ContextOverflowError as error:
                 return error.prompt_tokens
 
-        return await ask_any(backends, count)
+        async with self._as_sent(user, asked) as (call, backends):
+            return await ask_any(backends, count)
 
     async def props(self, request: web.Request) -> web.Response:
         backends = self._backends(request[USER], request.query.get("model"))
@@ -78,20 +77,22 @@ class Inspection:
     async def slots(self, request: web.Request) -> web.Response:
         require_admin(request)
         backends = self._backends(request[USER], request.query.get("model"))
-        listed = await asyncio.gather(*map(Backend.slots, backends))
+        listed = await asyncio.gather(*(one.slots() for one in backends if one.driver.is_loaded))
         return json_response([slot for slots in listed for slot in slots])
 
     def _backends(self, user: User, model: Any) -> list[Backend]:
         return self._registry.of(user)[self._registry.resolve(user, model)]
 
-    def _as_sent(self, user: User, call: Call) -> tuple[Call, list[Backend]]:
-        call, _, backends = self._intake.prepare(user, call)
-        return self._intake.for_template(call, backends), backends
+    @asynccontextmanager
+    async def _as_sent(self, user: User, call: Call) -> AsyncIterator[tuple[Call, list[Backend]]]:
+        async with self._registry.loaded(user, call):
+            call, _, backends = self._intake.prepare(user, call)
+            yield self._intake.for_template(call, backends), backends
 
 
 async def ask_any(backends: list[Backend], ask: Callable[[Backend], Awaitable[T]]) -> T:
     for backend in backends:
-        if backend.is_up:
+        if backend.is_up and backend.driver.is_loaded:
             with suppress(BackendError):
                 return await ask(backend)
     raise RequestError("No backend of this model is up.", status=503, retry_after=1)

@@ -25,23 +25,23 @@ class GatewayService:
         return partial(self._relay.serve, dialect)
 
     def models(self, request: web.Request) -> list[ModelCard]:
-        return [_card(*model) for model in self._registry.listed(request[USER]).items()]
+        return [self._card(*model) for model in self._registry.listed(request[USER]).items()]
 
     def model(self, request: web.Request, name: str | None) -> ModelCard:
         model = self._registry.resolve(request[USER], name)
-        return _card(model, self._registry.of(request[USER])[model])
+        return self._card(model, self._registry.of(request[USER])[model])
 
     async def count_tokens(self, request: web.Request, call: Call) -> int:
         return await self._inspection.count_tokens(request[USER], call)
 
-
-def _card(name: str, backends: list[Backend]) -> ModelCard:
-    first = backends[0]
-    return ModelCard(
-        name,
-        min(backend.profile.context for backend in backends),
-        frozenset().union(*(backend.capabilities for backend in backends)),
-        first.profile.props.get("chat_template", ""),
-        first.profile.identity,
-        first.created,
-    )
+    def _card(self, name: str, backends: list[Backend]) -> ModelCard:
+        first = backends[0]
+        return ModelCard(
+            name,
+            min(backend.profile.context for backend in backends),
+            frozenset().union(*(backend.capabilities for backend in backends)),
+            first.profile.props.get("chat_template", ""),
+            first.profile.identity,
+            first.created,
+            *self._registry.status(backends),
+        )

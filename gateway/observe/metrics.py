@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -16,6 +17,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gateway.backends.fleet import Fleet
+from gateway.backends.local.model import State
 from gateway.backends.worker.driver import TIERS
 from gateway.observe.record import Record
 from gateway.routing.dispatcher import Dispatcher
@@ -139,7 +141,15 @@ class _State(Collector):
         restarts = CounterMetricFamily("warmslot_worker_restarts", "Restarts", labels=["backend"])
         for name, supervisor in self._fleet.supervisors.items():
             restarts.add_metric([name], supervisor.restarts)
-        yield from (up, active, slots, restarts)
+        states = GaugeMetricFamily(
+            "warmslot_model_state", "Where it is 1", labels=["model", "state"]
+        )
+        loads = CounterMetricFamily("warmslot_model_loads", "Times loaded", labels=["model"])
+        for name, model in self._fleet.models.items():
+            for state in get_args(State):
+                states.add_metric([name, state], model.state == state)
+            loads.add_metric([name], model.loads)
+        yield from (up, active, slots, restarts, states, loads)
 
     def _workers(self, workers: dict[str, dict[str, float]]) -> Iterator[Metric]:
         labels = ["backend", "tier"]

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from bench import tools
-from gateway.backends.worker.supervisor import SAVE_SECONDS
+from gateway.backends.local.workers import SAVE_SECONDS
 from gateway.cli import serve
 from gateway.cli.flags import Parser
 from gateway.config.settings import Settings

@@ -7,7 +7,7 @@ import openai
 import platformdirs
 import pytest
 
-from gateway.backends.worker.supervisor import fetch_model
+from gateway.backends.local.workers import fetch_model
 from tests.engine.chat.support import QWEN_2, calling, template_path, tool
 from tests.support.servers import chat, gateway, post, system, talking, user
 

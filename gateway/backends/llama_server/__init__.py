@@ -11,5 +11,6 @@
 | `slot_files`, `rotation` | Saves and restores slots, within a budget |
 | `answers` | Makes its replies and refusals those of the engine |
 | `advice` | Says what a server's flags cost |
+| `supervised` | Saves the slots of a server that the gateway itself starts and stops |
 | `swapping` | Loads the models of a server in router mode |
 """

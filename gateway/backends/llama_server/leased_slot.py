@@ -19,7 +19,6 @@ from gateway.backends.llama_server.slots import SlotLease
 from gateway.backends.load import ASSUMED_SPEED
 from gateway.state.index import Holder, Kind, leading
 
-WORTH_SAVING_TOKENS = 32
 UNNOTICED_SECONDS = 0.05
 
 
@@ -179,13 +178,12 @@ class LeasedSlot:
         note.blocks = ""
 
     async def _save_conversation(self) -> Holder | None:
-        """llama-server takes a restored file for one without a `lora` field, so only those go."""
         note = self._lease.note
         if not (note and note.blocks and self._server.uses_files) or note.has_adapters:
             return None
         if not note.unsaved_tokens:
             return self._files.latest(self._lease)
-        return await self._save(CONVERSATION, note) if note.tokens >= WORTH_SAVING_TOKENS else None
+        return await self._save(CONVERSATION, note) if note.is_worth_saving else None
 
     async def _save(self, kind: Kind, note: Contents) -> Holder | None:
         server = self._server

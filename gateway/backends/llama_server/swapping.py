@@ -8,7 +8,8 @@ import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass
 
 from engine.protocol.errors import RequestError
 from gateway.backends.client import StaleError
@@ -108,3 +109,19 @@ class ModelSwapper:
         self._leaving = leaving
         while running and leaving in self._loaded and not self._reloading[leaving]:
             _, running = await asyncio.wait(running, timeout=LOOK_AGAIN_SECONDS)
+
+
+@dataclass(frozen=True)
+class RoutedModel:
+    swapper: ModelSwapper
+    name: str
+
+    @property
+    def needs_swap(self) -> bool:
+        return self.swapper.needs_swap(self.name)
+
+    def keeping(self) -> AbstractAsyncContextManager[None]:
+        return self.swapper.keeping(self.name)
+
+    async def reload(self) -> None:
+        await self.swapper.reload(self.name)

@@ -37,7 +37,8 @@ def routes(service: Service) -> list[web.RouteDef]:
         return json_response({"models": [*map(_listed, service.models(request))]})
 
     async def running(request: web.Request) -> web.Response:
-        return json_response({"models": [*map(_running, service.models(request))]})
+        loaded = (model for model in service.models(request) if model.state == "ready")
+        return json_response({"models": [*map(_running, loaded)]})
 
     async def show(request: web.Request) -> web.Response:
         request[MENDS_TEXT] = True

@@ -59,8 +59,13 @@ class Dashboard:
         require_admin(request)
         span = self._span(request.query.get("span"))
         described = await asyncio.gather(*map(self._endpoint, self._fleet.endpoints))
+        absent = (
+            {"name": model.name, "state": model.state, "problem": model.problem}
+            for model in self._fleet.models.values()
+            if not model.endpoints
+        )
         data = {
-            "backends": list(itertools.chain.from_iterable(described)),
+            "backends": list(itertools.chain(*described, absent)),
             "queued": len(self._queue),
             "span": span,
             "spans": SPANS,

@@ -4,7 +4,20 @@ import { el, empty, sized, titled } from "./dom.js";
 import { bytes, compact, count, tierName } from "./format.js";
 
 export function backends(listed) {
-  return listed.length ? listed.map(tile) : empty("No backends yet", "The models are loading.");
+  return listed.length
+    ? listed.map((one) => (one.state ? absent(one) : tile(one)))
+    : empty("No backends yet", "The models are loading.");
+}
+
+const STATES = { stopped: "Not loaded", starting: "Loading", stopping: "Saving its cache" };
+
+function absent({ name, state, problem }) {
+  const isFailed = state === "failed";
+  return el(
+    isFailed ? "article.backend.down" : "article.backend",
+    el("div.title", el("h3", name)),
+    isFailed ? el("p.problem", `Failed to load: ${problem}`) : el("p.muted", STATES[state]),
+  );
 }
 
 function tile({ name, problem, kind, model, team, speed, context, slots, tiers, advice }) {

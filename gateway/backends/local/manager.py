@@ -1,0 +1,222 @@
+"""Loads and unloads the local models. Every change of a model's state begins in `_step`."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from engine.protocol import machine
+from engine.protocol.errors import StartupError
+from engine.protocol.survey import Memory
+from gateway.backends.local.commands import CommandLauncher
+from gateway.backends.local.launcher import Grant, Launcher
+from gateway.backends.local.model import ManagedModel
+from gateway.backends.local.residency import Applicant, Resident, Room, next_swap, share_for
+from gateway.backends.local.workers import WorkerLauncher
+from gateway.backends.watchlist import Watchlist
+from gateway.config.settings import Settings
+from gateway.tasks import Tasks
+
+LOOK_AGAIN_SECONDS = 0.25
+RETRY_SECONDS = (2.0, 300.0)  # each try may cost another model its place
+
+log = logging.getLogger(__name__)
+
+
+def launchers(settings: Settings, sockets: Path | None, folder: Path | None) -> list[Launcher]:
+    workers, commands = count(), count()
+    return [
+        CommandLauncher(model, settings, f"command-{next(commands)}", folder)
+        if model.command
+        else WorkerLauncher(model, settings, workers, sockets)
+        for model in settings.local_models()
+    ]
+
+
+class Manager:
+    def __init__(self, settings: Settings, found: list[Launcher], watchlist: Watchlist) -> None:
+        self._wake = asyncio.Event()
+        self.models = [ManagedModel(launcher, self._wake) for launcher in found]
+        self._most_models = settings.models_max or len(found)
+        self._watchlist = watchlist
+        self._ram = machine.available_memory()
+        self._changes = Tasks()
+        self._unloads: set[asyncio.Task[None]] = set()
+        self._restarting = {model: Tasks() for model in self.models}
+
+    async def start(self) -> None:
+        """Loads those that are wanted from the start, as far as they fit."""
+        wanted = [m for m in self.models if m.settings.pin or m.settings.load_on_startup]
+        wanted.sort(key=lambda model: not model.settings.pin)
+        for model in wanted:
+            await self._prepare(model)
+            _insist_on(model)
+        fitting: list[ManagedModel] = []
+        for model in (model for model in wanted if model.is_prepared):
+            if model.settings.pin or self._room.holds([m.least for m in (*fitting, model)]):
+                fitting.append(model)
+        # One at a time, so that each fits its pool to the GPU memory that is really left.
+        for model in fitting:
+            self._grant(model, running=len(fitting))
+            await self._load(model)
+            _insist_on(model)
+        self._changes.spawn(self._run())
+
+    async def stop(self) -> None:
+        await self._changes.cancel()
+        loaded = (model for model in self.models if model.grant and model.state != "stopping")
+        await asyncio.gather(*self._unloads, *map(self._unload, loaded))
+
+    async def _run(self) -> None:
+        while True:
+            self._wake.clear()
+            self._step(time.monotonic())
+            has_deadline = any(model.waiting or _expiry(model) for model in self.models)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LOOK_AGAIN_SECONDS if has_deadline else None):
+                    await self._wake.wait()
+
+    def _step(self, now: float) -> None:
+        for model in self.models:
+            is_wanted = bool(model.waiting)
+            if model.state == "failed" and now < model.retry_at:
+                model.turn_away()
+            elif is_wanted and model.state in ("stopped", "failed") and not model.is_prepared:
+                model.state = "starting"
+                self._begin(self._prepare(model))
+            elif not (is_wanted or model.running) and 0 < _expiry(model) <= now:
+                self._begin_unloading(model)
+        applicants = [
+            Applicant(model.name, model.least, next(iter(model.waiting.values())))
+            for model in self.models
+            if model.waiting and model.state == "stopped"
+        ]
+        swap = next_swap(applicants, self._residents() if applicants else (), self._room, now)
+        for model in self.models:
+            model.is_draining = model.name in swap.drain
+            if model.name in swap.unload:
+                self._begin_unloading(model)
+            elif model.name == swap.load:
+                self._grant(model, running=1 + len(self._residents()))
+                self._begin(self._load(model))
+                self._wake.set()  # for the next one that waits
+            elif not model.needs_swap:
+                model.admit()
+
+    @property
+    def _room(self) -> Room:
+        gpu = max((model.survey.gpu_memory for model in self.models if model.survey), default=0)
+        return Room(Memory(ram=self._ram, gpu=gpu), self._most_models)
+
+    def _residents(self) -> list[Resident]:
+        return [
+            Resident(
+                model.name,
+                model.grant.memory,
+                is_pinned=model.settings.pin,
+                is_stopping=model.state == "stopping",
+                is_busy=bool(model.running) or model.state == "starting",
+                is_draining=model.is_draining,
+                last_used=model.last_used,
+                ready_at=None if model.state == "starting" else model.ready_at,
+                load_seconds=model.load_seconds,
+            )
+            for model in self.models
+            if model.grant
+        ]
+
+    def _grant(self, model: ManagedModel, *, running: int) -> None:
+        residents = [resident.memory for resident in self._residents()]
+        absent = (other.least for other in self.models if other is not model and not other.grant)
+        memory, models = share_for(model.least, residents, absent, self._room)
+        model.grant, model.state = Grant(memory, models, running), "starting"
+
+    def _begin(self, change: Coroutine[Any, Any, None]) -> None:
+        self._changes.spawn(change).add_done_callback(lambda _: self._wake.set())
+
+    def _begin_unloading(self, model: ManagedModel) -> None:
+        """Not even a shutdown cuts this short, since it saves the cache."""
+        model.state = "stopping"
+        self._unloads.add(unload := asyncio.create_task(self._unload(model)))
+        unload.add_done_callback(self._unloads.remove)
+        unload.add_done_callback(lambda _: self._wake.set())
+
+    async def _prepare(self, model: ManagedModel) -> None:
+        """Takes no room, so a long download or a damaged file costs the loaded models nothing."""
+        try:
+            await model.launcher.fetch()
+            if len(self.models) > 1:
+                model.survey = await model.launcher.survey(Grant(self._room.memory))
+        except (StartupError, OSError) as error:
+            self._fail(model, error)
+        else:
+            model.state, model.is_prepared = "stopped", True
+
+    async def _load(self, model: ManagedModel) -> None:
+        assert model.grant
+        launcher, began = model.launcher, time.monotonic()
+        try:
+            launcher.configure(model.grant)
+            starts = (supervisor.start() for supervisor in launcher.supervisors)
+            for error in await asyncio.gather(*starts, return_exceptions=True):
+                if error:
+                    raise error
+            await self._watch(model)
+        except (StartupError, OSError) as error:
+            await self._unload(model)
+            self._fail(model, error)
+            return
+        model.state, model.failures, model.loads = "ready", 0, model.loads + 1
+        model.ready_at = model.last_used = time.monotonic()
+        model.load_seconds = model.ready_at - began
+        model.admit()  # at once, or it could lose its place again without having served
+
+    async def _watch(self, model: ManagedModel) -> None:
+        for supervisor in model.launcher.supervisors:
+            traits = model.launcher.traits() | {"is_supervised": True}
+            endpoint = self._watchlist.add(supervisor.name, supervisor.connect(), **traits)
+            endpoint.served_as, endpoint.on_frozen = model.name, supervisor.kill
+            model.endpoints.append(endpoint)
+            self._restarting[model].spawn(supervisor.keep_running(endpoint.nudge))
+        for endpoint in model.endpoints:
+            await endpoint.checked.wait()
+        if not (backends := [b for endpoint in model.endpoints for b in endpoint.backends]):
+            raise StartupError(f"It started, but {model.endpoints[0].problem}.")
+        able = backends[0].capabilities
+        model.profile = replace(backends[0].profile, kind="unloaded", capabilities=able)
+
+    async def _unload(self, model: ManagedModel) -> None:
+        endpoints, model.endpoints = model.endpoints, []
+        try:
+            await self._restarting[model].cancel()
+            await asyncio.gather(*map(self._watchlist.remove, endpoints))
+        finally:
+            await asyncio.gather(*(one.stop() for one in model.launcher.supervisors))
+            model.state, model.grant = "stopped", None
+
+    def _fail(self, model: ManagedModel, error: Exception) -> None:
+        shortest, longest = RETRY_SECONDS
+        model.state, model.problem, model.is_prepared = "failed", str(error), False
+        model.retry_at = time.monotonic() + min(longest, shortest * 2 ** min(model.failures, 10))
+        model.failures += 1
+        if model.waiting:
+            log.warning("%s failed to load: %s", model.name, model.problem)
+        model.turn_away()
+
+
+def _expiry(model: ManagedModel) -> float:
+    """When it is unloaded if nobody uses it. Zero for never."""
+    idle = model.settings.idle_unload
+    is_due = idle and model.state == "ready" and not model.settings.pin
+    return model.last_used + (idle or 0) if is_due else 0
+
+
+def _insist_on(model: ManagedModel) -> None:
+    """A mistake in `--model` stops the start. A `[[model]]` table's harms no other model."""
+    if model.state == "failed" and not model.settings.name:
+        raise StartupError(model.problem)

@@ -1,0 +1,117 @@
+"""Models are loaded as they are asked for, and come back with their conversations cached."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gateway.backends.local import residency
+from gateway.http import responder
+from tests.support.in_process import gateway_in_process
+from tests.support.local_models import states, table, take_turns_across_swaps
+from tests.support.servers import (
+    LOGPROBS,
+    chat,
+    eventually,
+    gateway,
+    http,
+    post,
+    run,
+    stream,
+    talking,
+    user,
+)
+from tests.support.teams import TOLERANCE, keys_toml
+
+HI = [user("Hi")]
+
+
+def test_three_models_take_turns_and_keep_their_conversations(models, config):
+    tables = "".join(table(kind, source=path) for kind, path in models.items())
+    with gateway(*config(f"models_max = 1\n{tables}{keys_toml('red', 'blue')}")) as server:
+        chats = take_turns_across_swaps(server, list(models), ["red", "blue"])
+        name = next(name for name, state in states(server, "red").items() if state != "ready")
+        messages = [*chats[2 * list(models).index(name)].history, user("And then?")]
+        warm, other = (chat(server, messages, t, model=name, **LOGPROBS) for t in ("red", "blue"))
+    assert warm.cached > 1200 and other.cached < 10
+    assert warm.top_logprobs == pytest.approx(other.top_logprobs, abs=TOLERANCE)
+
+
+def test_models_are_listed_unloaded_and_each_has_its_own_settings_and_fate(
+    models, config, tmp_path
+):
+    (broken := tmp_path / "broken.gguf").write_bytes(models["full"].read_bytes()[:-999])
+    tables = (
+        table("pinned", source=models["full"], pin=True),
+        table("brief", source=models["window"], ctx=512, alias=["Short"], idle_unload="1s"),
+        table("broken", source=broken),
+        table("missing", source="missing.gguf", load_on_startup=True),
+    )
+    with gateway(
+        *config('models_max = 2\nctx = "1k"\nidle_unload = 1\n' + "".join(tables))
+    ) as server:
+        absent = dict.fromkeys(["brief", "Short", "broken"], "stopped") | {"missing": "failed"}
+        for path in ("/props?model=brief", "/slots?model=brief", "/api/tags", "/dashboard/data"):
+            server.get(path)
+        assert states(server) == {"pinned": "ready"} | absent
+        [running] = json.loads(server.get("/api/ps"))["models"]
+        assert (running["name"], running["context_length"]) == ("pinned:latest", 1024)
+
+        assert post(server, "/tokenize", {"model": "short", "content": "a"}).json()["tokens"]
+        with talking(server, model="brief", max_tokens=400):
+            assert json.loads(server.get("/v1/models/brief"))["meta"]["n_ctx"] == 512
+        for name, reason in (("broken", "broken.gguf"), ("missing", "not found")):
+            refusal = post(server, "/completion", {"model": name, "prompt": "Hi"})
+            assert refusal.status_code == 503 and reason in refusal.json()["error"]["message"]
+        assert json.loads(server.get("/health"))["status"] == "degraded"
+
+        eventually(lambda: states(server)["brief"] == "stopped")
+        assert server.metric("warmslot_model_state", model="broken", state="failed") == 1
+        assert server.metric("warmslot_model_loads_total", model="pinned") == 1
+        assert len(server.children) == 1 and chat(server, HI, model="pinned").text
+
+
+def test_a_swap_cuts_no_stream_starves_nobody_and_keeps_waiting_streams_alive(models, monkeypatch):
+    monkeypatch.setattr(residency, "SHORTEST_TURN_SECONDS", 0.2)
+    monkeypatch.setattr(residency, "TURN_IN_LOADS", 0)
+    monkeypatch.setattr(responder, "HEADERS_WAIT_SECONDS", 0.05)
+    tables = [{"name": name, "source": str(models["full"])} for name in ("busy", "rare")]
+    is_over = threading.Event()
+
+    def keep_asking():
+        while not is_over.is_set():
+            assert len(chat(server, HI, model="busy", max_tokens=100).text) == 100
+
+    with gateway_in_process(model=tables, models_max=1) as server, ThreadPoolExecutor(4) as threads:
+        with talking(server, model="busy", max_tokens=1000) as (_, lines):
+            while '"content"' not in next(lines):
+                pass
+            askers = [threads.submit(keep_asking) for _ in range(3)]
+            body = {"model": "rare", "messages": HI, "max_tokens": 2}
+            rare = threads.submit(stream, server, "/v1/chat/completions", body)
+            rare.add_done_callback(lambda _: is_over.set())
+            *_, last, done = filter(None, lines)
+        assert done == "data: [DONE]" and '"finish_reason":"length"' in last
+        heartbeat, *_, end = (chunk["choices"][0] for chunk in rare.result())
+        assert heartbeat["delta"] == {} and end["finish_reason"] == "length"
+        for asker in askers:
+            asker.result()
+        assert http.get(server.url + "/health").json()["status"] == "ok"
+
+
+def test_the_doctor_shows_each_plan_and_fails_where_serve_would(models, config, tmp_path):
+    (broken := tmp_path / "broken.gguf").write_bytes(models["full"].read_bytes()[:-999])
+    tables = (
+        table("sound", source=models["full"], threads=3),
+        table("cut", source=broken),
+        table("bare", source=models["full"], chat_template_file="gone.jinja"),
+        table("typo", command="llama-sevrer -m a.gguf"),
+        table("command", command=f"env llama-server -m {models['full']} --port 1"),
+    )
+    result = run("doctor", "--cache-dir", tmp_path, *config("".join(tables)))
+    assert result.returncode == 1
+    assert "3 threads" in result.stdout and "--port PORT --slot-save-path" in result.stdout
+    for cause in ("cut: ", "broken.gguf", "bare: ", "gone.jinja", "typo: ", "llama-sevrer"):
+        assert cause in result.stderr
+    assert "sound" not in result.stderr
