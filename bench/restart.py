@@ -43,8 +43,7 @@ async def _use_the_other_model(_: Server, traffic: replay.Traffic) -> None:
 
 
 def table(setup: Setup) -> Iterator[str]:
-    ours = {"Engine": setup.warmslot}
-    return _compare(setup, _restart, ours, {"defaults": setup.llama_server})
+    return _compare(setup, _restart, {"Engine": setup.warmslot}, {"defaults": setup.llama_server})
 
 
 def swap_table(setup: Setup) -> Iterator[str]:

@@ -38,6 +38,7 @@ class Tasks:
 async def timeout_while_awake(seconds: float) -> AsyncIterator[None]:
     """A stall of our own counts as one tick, so it is not blamed on whoever we are waiting for."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def tick(left: int) -> None:
         nonlocal timer

@@ -2,7 +2,6 @@
 
 import asyncio
 import ssl
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
@@ -16,9 +15,8 @@ from gateway.backends.client import Client
 from gateway.backends.driver import Surroundings
 from gateway.backends.endpoint import Endpoint
 from gateway.backends.llama_server.swapping import ModelSwapper, RoutedModel
-from gateway.backends.local.manager import Manager, launchers
+from gateway.backends.local.manager import Manager
 from gateway.backends.local.model import ManagedModel
-from gateway.backends.local.supervisor import Supervisor
 from gateway.backends.watchlist import Watchlist
 from gateway.config.settings import Settings, Upstream
 from gateway.state.opening import State
@@ -51,12 +49,10 @@ class Fleet:
         self._settings = settings
         surroundings = Surroundings(state, keyring, lambda: self.backends, self.changed)
         self._watchlist = Watchlist(surroundings)
-        self._sockets = tempfile.TemporaryDirectory(prefix="warmslot-")
-        found = launchers(settings, Path(self._sockets.name), folder)
-        self._manager = Manager(settings, found, self._watchlist)
+        self._manager = Manager(settings, folder, self._watchlist)
         self.models = {model.name: model for model in self._manager.models}
-        self.supervisors: dict[str, Supervisor] = {
-            supervisor.name: supervisor for one in found for supervisor in one.supervisors
+        self.supervisors = {
+            one.name: one for model in self.models.values() for one in model.launcher.supervisors
         }
         self._stand_ins: dict[ManagedModel, Backend] = {}
         self._upstreams: dict[Upstream, Watched] = {}
@@ -111,14 +107,13 @@ class Fleet:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        with self._sockets:
-            try:
-                await self._start()
-                yield
-            finally:
-                await self._tasks.cancel()
-                await self._manager.stop()
-                await self._watchlist.close()
+        try:
+            await self._start()
+            yield
+        finally:
+            await self._tasks.cancel()
+            await self._manager.stop()
+            await self._watchlist.close()
 
     def _stand_in(self, model: ManagedModel) -> Backend:
         known = self._stand_ins.get(model)

@@ -56,7 +56,7 @@ async def doctor(arguments: argparse.Namespace) -> None:
 async def _survey_models(settings: Settings, folder: Path | None) -> list[str]:
     """Prints each local model's plan, without loading or downloading it. Returns the problems."""
     ram, problems, surveys = machine.available_memory(), [], []
-    for launcher in launchers(settings, None, folder):
+    for launcher in launchers(settings, folder):
         name = launcher.model.served_name
         try:
             if await launcher.fetch(is_offline=True):

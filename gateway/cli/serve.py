@@ -80,7 +80,7 @@ async def worker(arguments: argparse.Namespace) -> None:
         raise StartupError("A worker needs --api-key, which the gateway gives as --upstream-key.")
     _listen(settings).close()
     model = settings.local_models()[0].model_copy(update={"workers": 1})
-    launcher = WorkerLauncher(model, settings, count(), sockets=None)
+    launcher = WorkerLauncher(model, settings, count())
     [supervisor] = launcher.supervisors
     address = {
         "host": settings.host,

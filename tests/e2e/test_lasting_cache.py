@@ -32,7 +32,7 @@ def test_a_conversation_survives_a_restart(models, kind, ending):
         history += [chat(server, history, max_tokens=50).message, user("More")]
         if ending == "kill":
             saved = lambda: server.metric("warmslot_tier_bytes", tier="disk")  # noqa: E731
-            eventually(lambda: settled(saved), seconds=5)
+            eventually(lambda: settled(saved))
             for process in [*server.children, psutil.Process(server.process.pid)]:
                 process.kill()
         server.stop()
@@ -45,7 +45,7 @@ def test_a_conversation_survives_a_restart(models, kind, ending):
 
 def settled(measure):
     before = measure()
-    time.sleep(0.3)
+    time.sleep(0.6)
     return measure() == before > 0
 
 
@@ -70,7 +70,7 @@ def test_the_history_without_its_thinking_is_computed_while_idle(models, kind, t
         history = [system(text(3, 300)), user("Think hard")]
         reply = chat(server, history, grammar=thought_and_answer, max_tokens=999, ignore_eos=False)
         assert reply.body["usage"]["completion_tokens"] >= 900
-        eventually(lambda: server.metric("warmslot_precomputed_tokens_total") > 485, seconds=2)
+        eventually(lambda: server.metric("warmslot_precomputed_tokens_total") > 485)
         answer = {"role": "assistant", "content": reply.text}
 
         assert chat(server, [*history, answer, user(text(4, 50))]).computed <= 50 + 64

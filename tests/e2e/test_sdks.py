@@ -109,7 +109,7 @@ def test_closing_a_stream_stops_the_backend(gateway, sdk, opening):
     with closing(sdk.stream(opening, CONTEXT - 1000)) as stream:
         next(stream)
         assert is_busy()
-    eventually(lambda: len(cancelled()) == before + 1 and not is_busy(), seconds=10)
+    eventually(lambda: len(cancelled()) == before + 1 and not is_busy())
 
 
 @pytest.mark.parametrize(("begins", "goes_on"), [*permutations(sdks.SDKS, 2)])

@@ -28,21 +28,23 @@ RETRY_SECONDS = (2.0, 300.0)  # each try may cost another model its place
 log = logging.getLogger(__name__)
 
 
-def launchers(settings: Settings, sockets: Path | None, folder: Path | None) -> list[Launcher]:
+def launchers(settings: Settings, folder: Path | None) -> list[Launcher]:
     workers, commands = count(), count()
     return [
         CommandLauncher(model, settings, f"command-{next(commands)}", folder)
         if model.command
-        else WorkerLauncher(model, settings, workers, sockets)
+        else WorkerLauncher(model, settings, workers)
         for model in settings.local_models()
     ]
 
 
 class Manager:
-    def __init__(self, settings: Settings, found: list[Launcher], watchlist: Watchlist) -> None:
+    def __init__(self, settings: Settings, folder: Path | None, watchlist: Watchlist) -> None:
         self._wake = asyncio.Event()
-        self.models = [ManagedModel(launcher, self._wake) for launcher in found]
-        self._most_models = settings.models_max or len(found)
+        self.models = [
+            ManagedModel(launcher, self._wake) for launcher in launchers(settings, folder)
+        ]
+        self._most_models = settings.models_max or len(self.models)
         self._watchlist = watchlist
         self._ram = machine.available_memory()
         self._changes = Tasks()
@@ -152,7 +154,7 @@ class Manager:
             await model.launcher.fetch()
             if len(self.models) > 1:
                 model.survey = await model.launcher.survey(Grant(self._room.memory))
-        except (StartupError, OSError) as error:
+        except Exception as error:  # whatever it is, those who wait must hear of it
             self._fail(model, error)
         else:
             model.state, model.is_prepared = "stopped", True
@@ -167,7 +169,7 @@ class Manager:
                 if error:
                     raise error
             await self._watch(model)
-        except (StartupError, OSError) as error:
+        except Exception as error:
             await self._unload(model)
             self._fail(model, error)
             return

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import shutil
 import signal
+import tempfile
 from asyncio.subprocess import Process
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,12 +28,24 @@ SHARE_OF_FREE_RAM = 4
 
 
 class WorkerSupervisor(Supervisor):
+    """Its worker listens on a socket in a private folder, unless it is given a key and a port."""
+
     settings: WorkerSettings
+    _folder: Path | None = None
+
+    async def stop(self) -> None:
+        await super().stop()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder = None
 
     def connect(self) -> Client:
         return Client("http://worker", unix_socket=self.settings.socket)
 
     async def _spawn(self) -> Process:
+        if not self.settings.key:
+            self._folder = self._folder or Path(tempfile.mkdtemp(prefix="warmslot-"))
+            self.settings.socket = self._folder / self.name
         self.stop_seconds = self.settings.drain_seconds + SAVE_SECONDS
         return await python("-m", "engine")
 
@@ -52,13 +66,10 @@ class WorkerSupervisor(Supervisor):
 class WorkerLauncher(Launcher):
     supervisors: list[WorkerSupervisor]
 
-    def __init__(
-        self, model: LocalModel, settings: Settings, numbers: Iterator[int], sockets: Path | None
-    ) -> None:
+    def __init__(self, model: LocalModel, settings: Settings, numbers: Iterator[int]) -> None:
         super().__init__(model, settings)
         names = (f"worker-{next(numbers)}" for _ in range(model.workers))
         self.supervisors = [*map(WorkerSupervisor, names)]
-        self._sockets = sockets
         self._source = model.source or ""
         self._path: Path | None = None
         self._template: str | None = None
@@ -88,9 +99,6 @@ class WorkerLauncher(Launcher):
     def configure(self, grant: Grant) -> None:
         for number, supervisor in enumerate(self.supervisors):
             supervisor.settings = self._worker_settings(grant, number)
-            if self._sockets:
-                self._sockets.mkdir(mode=0o700, exist_ok=True)  # the last worker took it along
-                supervisor.settings.socket = self._sockets / supervisor.name
 
     def _worker_settings(self, grant: Grant, number: int) -> WorkerSettings:
         assert self._path
