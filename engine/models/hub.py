@@ -31,7 +31,7 @@ class Repo:
             info = self._api.model_info(
                 self.id, revision=name.revision, timeout=LISTING_TIMEOUT_SECONDS
             )
-        self.commit = info.sha
+        self.commit = str(info.sha)
         self.files = [PurePosixPath(file.rfilename) for file in info.siblings or []]
 
     def has(self, file: str) -> bool:
@@ -46,26 +46,6 @@ class Repo:
         with _explained(self.id):
             header = self._api.parse_safetensors_file_metadata(self.id, file, revision=self.commit)
         return header.tensors
-
-
-def downloaded_files(name: HubName) -> tuple[Path, list[PurePosixPath]]:
-    """The newest copy of a repo that any program left in the cache: its folder and its files."""
-    try:
-        repos = huggingface_hub.scan_cache_dir().repos
-    except errors.CacheNotFound:
-        repos = frozenset()
-    copies = [
-        copy
-        for repo in repos
-        if (repo.repo_type, repo.repo_id) == ("model", name.repo)
-        for copy in repo.revisions
-        if name.revision in {"main", copy.commit_hash, *copy.refs}
-    ]
-    if not copies:
-        return Path(), []
-    newest = max(copies, key=lambda copy: copy.last_modified)
-    folder = newest.snapshot_path
-    return folder, [PurePosixPath(file.file_path.relative_to(folder)) for file in newest.files]
 
 
 @contextmanager

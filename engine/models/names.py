@@ -13,9 +13,22 @@ AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 GGUF_MAGIC = b"GGUF"
 SHARD_SUFFIX = re.compile(r"-\d{5}-of-(?P<count>\d{5})$")
-# GGUF files that accompany a model: projectors, calibration data and draft heads.
-# "imatrix" before a quant only says how a real model was made.
-COMPANION = re.compile(r"mmproj|imatrix(?!.*q\d)|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+# GGUF files that accompany a model, by their paths in its repo or folder.
+COMPANION = re.compile(
+    r"""
+    mmproj
+    | imatrix(?!.*q\d)  # before a quant, it only says how a real model was made
+    | (?<![a-z]) (eagle3|dflash|dspark) (?![a-z])
+    | (^|/) (mtp|nextn|draft|projector|imatrix) [-_.] [^/]*$
+    | (^|/) (mtp|nextn|eagle|drafts?|drafter|projectors?|loras?|adapters?|vocoder) /
+    | (?<![a-z]) (mtp|draft) [-_]? (heads?|only|models?) (?![a-z])
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+# Elsewhere in a path, these may also mean a whole model that has its draft head inside.
+MAYBE_COMPANION = re.compile(
+    r"(?<![a-z])(mtp|nextn|draft|drafter|projector)(?![a-z])", re.IGNORECASE
+)
 
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w.-]+))?"
 BARE_NAME = re.compile(_REPO, re.ASCII)
@@ -85,10 +98,18 @@ def model_stem(file: PurePath) -> str:
     return SHARD_SUFFIX.sub("", file.stem)
 
 
-def models_among(files: list[AnyPath]) -> list[AnyPath]:
-    """The first shard of each model among these files."""
-    ggufs = (file for file in files if _is_gguf(file) and not COMPANION.search(file.name))
-    return sorted({shards(file)[0] for file in ggufs})
+def models_among(files: list[AnyPath], asked: str = "") -> list[AnyPath]:
+    """The first shard of each model among these relative paths.
+
+    One that may be a companion counts only if there is no other, or if what was `asked` says so.
+    """
+    models = sorted({shards(f)[0] for f in files if _is_gguf(f) and not is_companion(f)})
+    certain = [model for model in models if not MAYBE_COMPANION.search(str(model))]
+    return certain if certain and not MAYBE_COMPANION.search(asked) else models
+
+
+def is_companion(file: PurePath) -> bool:
+    return COMPANION.search(file.as_posix()) is not None
 
 
 def _is_gguf(file: PurePath) -> bool:
@@ -96,13 +117,13 @@ def _is_gguf(file: PurePath) -> bool:
 
 
 def _only_model_in(folder: Path) -> Path:
-    models = models_among([file for file in folder.iterdir() if not file.name.startswith(".")])
+    models = models_among([Path(f.name) for f in folder.iterdir() if not f.name.startswith(".")])
     if not models:
         raise StartupError(f"The folder {folder} holds no GGUF model.")
     if len(models) > 1:
         found = ", ".join(model.name for model in models)
         raise StartupError(f"The folder {folder} holds several models. Name one of: {found}")
-    return models[0]
+    return folder / models[0]
 
 
 def _check(file: Path) -> None:

@@ -14,7 +14,7 @@ QUANT = re.compile(r"(?<![A-Z\d])(UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*)")
 def choose(name: HubName, files: list[PurePosixPath]) -> PurePosixPath | None:
     """The first shard of the model to download, or None where the repo has no GGUF model."""
     # Where two files match, the shorter name is the plain variant.
-    models = sorted(models_among(files), key=lambda model: len(model_stem(model)))
+    models = sorted(models_among(files, name.quant or ""), key=lambda model: len(model_stem(model)))
     if not models:
         return None
     for quant in [name.quant] if name.quant else PREFERRED:

@@ -7,9 +7,11 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
-from engine.models.names import HubName, shards
+from engine.models.hub_cache import CachedRepo, place_in_repo, remove_unless_locked
+from engine.models.names import HubName, is_companion, shards
 
 CONVERTED_QUANT = "Q8_0"
+PARTIAL, LOCK = "converting.partial", "converting.lock"
 
 
 class RepoFolder:
@@ -28,19 +30,28 @@ class RepoFolder:
             return self._converted
         if not self._note.is_file():
             return None
-        first = Path(os.fsdecode(self._note.read_bytes()))
-        return first if all(shard.is_file() for shard in shards(first)) else None
+        first = _read(self._note)
+        _, file = place_in_repo(first)
+        is_whole = all(shard.is_file() for shard in shards(first))
+        return first if is_whole and not is_companion(file) else None
+
+    def commits(self) -> list[str]:
+        """Those that this revision was at when it was downloaded from, the earliest first."""
+        notes = sorted(self._folder.glob("*.path"), key=lambda note: note.stat().st_mtime_ns)
+        return [place_in_repo(_read(note))[0] for note in notes]
+
+    def create(self) -> None:
+        """Before any download, so that `remove_leftovers` knows of the repo."""
+        self._folder.mkdir(parents=True, exist_ok=True)
 
     def remember_download(self, first: Path) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
         self._note.write_bytes(os.fsencode(first))
 
     def convert_once(self, write: Callable[[Path], None]) -> Path:
         """Run `write` unless another process gets there first. The model appears only whole."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        # One fixed name, so that what a killed process left is overwritten by the next.
-        partial = self._folder / "converting.partial"
-        with FileLock(self._folder / "converting.lock"):
+        self.create()
+        partial = self._folder / PARTIAL
+        with FileLock(self._folder / LOCK):
             if not self._converted.is_file():
                 try:
                     write(partial)
@@ -50,3 +61,16 @@ class RepoFolder:
                 finally:
                     partial.unlink(missing_ok=True)
         return self._converted
+
+
+def remove_leftovers(cache_dir: Path) -> None:
+    """The partial files of downloads and conversions that were killed, whatever their model."""
+    for folder in cache_dir.glob("models/*--*"):
+        if (folder / PARTIAL).exists():
+            remove_unless_locked(folder / PARTIAL, folder / LOCK)
+        owner, title, *_ = folder.name.split("--")
+        CachedRepo(f"{owner}/{title}").remove_partial_downloads()
+
+
+def _read(note: Path) -> Path:
+    return Path(os.fsdecode(note.read_bytes()))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from engine.models.names import hub_name, local_path
-from engine.models.repo_folder import RepoFolder
+from engine.models.repo_folder import RepoFolder, remove_leftovers
 from engine.protocol.errors import StartupError
 
 
@@ -13,8 +13,10 @@ def resolve(spec: str, cache_dir: Path) -> Path:
         return path
     name = hub_name(spec)
     assert name is not None
-    folder = RepoFolder(name, cache_dir.expanduser().absolute())
+    cache_dir = cache_dir.expanduser().absolute()
+    folder = RepoFolder(name, cache_dir)
     try:
+        remove_leftovers(cache_dir)
         if path := folder.find():
             return path
         # Imported late: its libraries take longer to load than all the rest of a warm start.

@@ -1,3 +1,4 @@
+import huggingface_hub
 import pytest
 
 from engine.models.names import shards
@@ -69,3 +70,53 @@ def test_an_unusable_cache_folder_is_named(cache):
     cache.write_text("a file")
     with pytest.raises(StartupError, match=f"Cannot store acme/tiny.*{cache}"):
         resolve("acme/tiny", cache)
+
+
+def publish(hub, branch, number, *files):
+    hub.branches[branch] = f"{number:040}"
+    hub.repos["acme/chat"] = dict.fromkeys(files, f"{branch} {number}".encode())
+
+
+def test_with_the_hub_down_every_commit_that_the_branch_has_had_is_searched(hub, cache):
+    for number, quant in enumerate(["Q4_K_M", "Q8_0", "F16"]):
+        publish(hub, "main", number, "a-Q4_K_M.gguf", "a-Q8_0.gguf", "a-F16.gguf")
+        resolve(f"acme/chat:{quant}", cache)
+    huggingface_hub.hf_hub_download("acme/chat", "a-Q8_0.gguf")
+    hub.server_close()
+
+    assert resolve("acme/chat", cache).read_text() == "main 0"
+    assert resolve("acme/chat:a-Q8_0.gguf", cache).read_text() == "main 2"
+
+
+@pytest.mark.parametrize("by_us", [True, False])
+def test_with_the_hub_down_no_revision_gets_the_weights_of_another(hub, cache, tmp_path, by_us):
+    for number, (branch, file) in enumerate([("main", "a-F16.gguf"), ("dev", "a-Q4_K_M.gguf")]):
+        publish(hub, branch, number, file)
+        if by_us:
+            resolve(f"hf.co/acme/chat/tree/{branch}", tmp_path / "another cache")
+        else:
+            huggingface_hub.hf_hub_download("acme/chat", file, revision=branch)
+    hub.server_close()
+
+    assert resolve("acme/chat", cache).read_text() == "main 0"
+    assert resolve("hf.co/acme/chat/tree/dev", cache).read_text() == "dev 1"
+    assert resolve(f"hf.co/acme/chat/tree/{1:040}", cache).read_text() == "dev 1"
+    for spec in ["acme/chat:Q4_K_M", "hf.co/acme/chat:F16/tree/dev", "hf.co/acme/chat/tree/v2"]:
+        with pytest.raises(StartupError, match="Cannot reach Hugging Face"):
+            resolve(spec, cache)
+
+
+def test_a_draft_head_that_was_once_taken_for_the_model_is_not_used_again(hub, cache):
+    publish(hub, "main", 1, "MTP/a-Q8_0.gguf", "a-Q4_0.gguf")
+    model = resolve("acme/chat", cache)
+    [note] = cache.rglob("*.path")
+    note.write_text(huggingface_hub.hf_hub_download("acme/chat", "MTP/a-Q8_0.gguf"))
+    assert resolve("acme/chat", cache) == model
+
+
+def test_a_partial_file_that_an_older_client_can_resume_is_left_alone(cache):
+    blobs = resolve("acme/chat", cache).resolve().parent
+    (resumable := blobs / f"{'a' * 64}.incomplete").touch()
+    (dead := blobs / f"{'a' * 64}.0123abcd.incomplete").touch()
+    resolve("acme/chat", cache)
+    assert (resumable.exists(), dead.exists()) == (True, False)

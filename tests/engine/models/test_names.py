@@ -65,6 +65,12 @@ def test_a_folder_stands_for_its_only_model(split):
     assert local_path(str(split[0].parent)) == split[0]
 
 
+def test_the_folders_above_a_model_do_not_make_it_a_companion(tmp_path):
+    (folder := tmp_path / "drafts").mkdir()
+    model = write(folder / "chat.gguf")
+    assert local_path(str(folder)) == model
+
+
 def test_a_link_keeps_its_own_name(tmp_path):
     link = tmp_path / "chat.gguf"
     link.symlink_to(write(tmp_path / "blob"))
@@ -106,4 +112,4 @@ def test_a_model_is_shown_by_its_hub_name_or_its_file_name(split):
 def test_resolving_loads_no_heavy_library_until_it_must_fetch():
     code = "import sys, engine.models.resolve; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"llama_cpp", "huggingface_hub", "numpy"} & set(loaded)
+    assert not {"llama_cpp", "huggingface_hub.hf_api", "httpx2", "numpy"} & set(loaded)
