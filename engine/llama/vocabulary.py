@@ -21,6 +21,9 @@ class Vocabulary:
         self.bos = llama.llama_vocab_bos(handle)
         self.eos = llama.llama_vocab_eos(handle)
         self.adds_bos = llama.llama_vocab_get_add_bos(handle)
+        self.adds_eos = llama.llama_vocab_get_add_eos(handle)
+        self.separator = llama.llama_vocab_sep(handle)
+        self.adds_separator = llama.llama_vocab_get_add_sep(handle)
         self._pieces: dict[int, bytes] = {}
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool) -> Tokens:

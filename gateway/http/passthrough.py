@@ -1,4 +1,4 @@
-"""An upstream's other inference routes, relayed as they are. Its administrative ones are not."""
+"""An upstream's audio routes, relayed as they are. Its administrative ones are not."""
 
 import asyncio
 import email
@@ -17,8 +17,6 @@ from gateway.request.calls import AUDIO, Call
 from gateway.routing.intake import FORBIDDEN_FIELDS
 from gateway.routing.retries import Retries
 
-RERANK = ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking")
-
 
 class Passthrough:
     def __init__(self, registry: Registry, retries: Retries, journal: Journal) -> None:
@@ -27,7 +25,7 @@ class Passthrough:
         self._journal = journal
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post(path, self.serve) for path in (*RERANK, *AUDIO)]
+        return [web.post(path, self.serve) for path in AUDIO]
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         user = request[USER]

@@ -2,8 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from engine.protocol.embeddings import RERANK_PATHS
 from engine.protocol.errors import Json
 from engine.protocol.options import REPLY_LIMITS
 from gateway.request.conversation import has_media
@@ -16,6 +17,7 @@ EMBEDDINGS = "/v1/embeddings"
 AUDIO = ("/v1/audio/transcriptions", "/audio/transcriptions", "/v1/audio/speech", "/audio/speech")
 
 Post = Callable[[str, Json], Awaitable[Any]]
+Task = Literal["completion", "embedding", "rerank"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,13 @@ class Call:
         return limit if limit >= 0 else None
 
     @property
+    def task(self) -> Task:
+        """The capability that a model needs for it."""
+        if self.path in RERANK_PATHS:
+            return "rerank"
+        return "embedding" if self.path == EMBEDDINGS else "completion"
+
+    @property
     def generates(self) -> bool:
         return self.path in (CHAT, TEXT, NATIVE, INFILL)
 
@@ -62,5 +71,9 @@ class Call:
     def has_media(self) -> bool:
         if self.path == CHAT:
             return has_media(self.body["messages"])
+        if self.task == "rerank":
+            documents = self.body.get("documents")
+            items = [self.body.get("query"), *(documents if isinstance(documents, list) else [])]
+            return any(isinstance(item, dict) and item.get("image") for item in items)
         prompt = self.body.get("prompt")
         return any(isinstance(p, dict) for p in (prompt if isinstance(prompt, list) else [prompt]))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from gguf import PoolingType
 
-from engine.server.embeddings import MAX_INPUTS, TEXTS_PER_BATCH
+from engine.protocol.embeddings import MAX_TEXTS
+from engine.server.embeddings import TEXTS_PER_BATCH
 from tests.support import tiny_bert, tiny_models
 from tests.support.servers import chat, gateway, llama_server, post, text, user
 
@@ -99,8 +100,8 @@ def test_a_huge_text_is_cut_or_refused_without_being_read_to_its_end(ours):
 
 
 def test_a_request_may_reach_the_limit_on_texts_but_not_pass_it(ours):
-    assert len(embed(ours, ["a"] * MAX_INPUTS)) == MAX_INPUTS
-    assert str(MAX_INPUTS) in ask(ours, ["a"] * (MAX_INPUTS + 1)).json()["error"]["message"]
+    assert len(embed(ours, ["a"] * MAX_TEXTS)) == MAX_TEXTS
+    assert str(MAX_TEXTS) in ask(ours, ["a"] * (MAX_TEXTS + 1)).json()["error"]["message"]
 
 
 @pytest.mark.parametrize(

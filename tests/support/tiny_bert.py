@@ -1,4 +1,4 @@
-"""A tiny random-weight BERT, which makes embeddings. It takes one token a letter."""
+"""A tiny random-weight BERT, which makes embeddings or reranks. It takes one token a letter."""
 
 import string
 from pathlib import Path
@@ -20,7 +20,9 @@ LAYER_SHAPES = {
 TABLE_ROWS = {"token_embd": len(TOKENS), "token_types": 2, "position_embd": CONTEXT}
 
 
-def write(path: Path) -> None:
+def write(
+    path: Path, pooling: gguf.PoolingType | None = gguf.PoolingType.MEAN, *, has_head: bool = False
+) -> None:
     out = gguf.GGUFWriter(path, "bert")
     out.add_context_length(CONTEXT)
     out.add_embedding_length(WIDTH)
@@ -29,7 +31,8 @@ def write(path: Path) -> None:
     out.add_head_count(HEADS)
     out.add_layer_norm_eps(1e-12)
     out.add_causal_attention(False)
-    out.add_pooling_type(gguf.PoolingType.MEAN)
+    if pooling is not None:
+        out.add_pooling_type(pooling)
 
     types = gguf.TokenType
     out.add_tokenizer_model("bert")
@@ -41,12 +44,15 @@ def write(path: Path) -> None:
     out.add_bos_token_id(2)
     out.add_sep_token_id(3)
     out.add_mask_token_id(4)
+    out.add_add_eos_token(True)
+    out.add_add_sep_token(False)
 
     random = np.random.default_rng(0)
     for name, rows in TABLE_ROWS.items():
         out.add_tensor(f"{name}.weight", random.normal(size=(rows, WIDTH)).astype(np.float32))
     shapes = {f"blk.{n}.{name}": s for n in range(LAYERS) for name, s in LAYER_SHAPES.items()}
-    for name, shape in (shapes | {"token_embd_norm": (WIDTH,)}).items():
+    head = {"cls": (WIDTH, WIDTH), "cls.output": (1, WIDTH)} if has_head else {}
+    for name, shape in (shapes | {"token_embd_norm": (WIDTH,)} | head).items():
         weights = np.ones(shape) if len(shape) == 1 else random.normal(0, shape[1] ** -0.5, shape)
         out.add_tensor(f"{name}.weight", weights.astype(np.float32))
         out.add_tensor(f"{name}.bias", np.zeros(shape[0], np.float32))

@@ -14,12 +14,18 @@ from gateway.backends.llama_server.answers.mistakes import batch_overflow
 
 MOST_CUTS = 3  # to its batch, to its context, and to the token less that a decoder takes
 AMPLE_CHARACTERS = 2**20
+UNPOOLED = "Pooling type 'none'"
 
 
 async def embed(attempt: Attempt) -> Any:
     asked = EmbeddingRequest.read(attempt.ticket.call.body)
     encoding = "base64" if asked.dimensions else asked.encoding_format
-    answer = await _embed_what_fits(attempt, asked, encoding)
+    try:
+        answer = await _embed_what_fits(attempt, asked, encoding)
+    except RequestError as error:
+        if not (asked.per_token and error.message.startswith(UNPOOLED)):
+            raise
+        return await _embed_each_token(attempt.backend, asked)
     if asked.dimensions:
         with client.as_expected():
             answer["data"] = [_shortened(row, asked) for row in answer["data"]]
@@ -49,6 +55,13 @@ async def _embed_what_fits(attempt: Attempt, asked: EmbeddingRequest, encoding: 
         is_batch = isinstance(texts, list) and int not in map(type, texts)
         texts = [await _cut(attempt.backend, t, limit) for t in (texts if is_batch else [texts])]
     return await send(texts)
+
+
+async def _embed_each_token(backend: Backend, asked: EmbeddingRequest) -> Json:
+    rows = await backend.post("/embedding", {"input": asked.input})
+    with client.as_expected():
+        tokens = sum(len(row["embedding"]) for row in rows)
+    return {"data": rows, "usage": {"prompt_tokens": tokens}}
 
 
 async def _cut(backend: Backend, text: Any, limit: int) -> Any:
