@@ -1,5 +1,6 @@
 """The `config.json` of a model that llama.cpp's `llama` architecture computes exactly."""
 
+import re
 from typing import Any, Literal
 
 import gguf
@@ -8,7 +9,11 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from engine.models.convert.refusal import UnconvertibleError, read_json
+from engine.models.convert.weights import Tensor
 from engine.models.hub import Repo
+
+# Some checkpoints store what follows from the rest: frequencies, or a tied output layer.
+SPARE_TENSORS = re.compile(r".*rotary_emb\.inv_freq|lm_head\.weight")
 
 
 class Rope(BaseModel):
@@ -27,7 +32,6 @@ class Rope(BaseModel):
 
 class LlamaConfig(BaseModel):
     # A field with one allowed value names a feature that the conversion would lose.
-    model_type: Literal["llama"]
     architectures: tuple[Literal["LlamaForCausalLM"]] | None = None
     auto_map: None = None
     quantization_config: None = None
@@ -104,6 +108,39 @@ class LlamaConfig(BaseModel):
         if self.rope_scaling.rope_type == "linear":
             out.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
             out.add_rope_scaling_factor(self.rope_scaling.factor)
+
+    def tensors(self) -> list[Tensor]:
+        width, inner = self.hidden_size, self.intermediate_size
+        queries = self.num_attention_heads * self.head_size
+        keys = self.kv_heads * self.head_size
+        in_each_layer = [
+            ("input_layernorm", "attn_norm", (width,)),
+            ("self_attn.q_proj", "attn_q", (queries, width)),
+            ("self_attn.k_proj", "attn_k", (keys, width)),
+            ("self_attn.v_proj", "attn_v", (keys, width)),
+            ("self_attn.o_proj", "attn_output", (width, queries)),
+            ("post_attention_layernorm", "ffn_norm", (width,)),
+            ("mlp.gate_proj", "ffn_gate", (inner, width)),
+            ("mlp.up_proj", "ffn_up", (inner, width)),
+            ("mlp.down_proj", "ffn_down", (width, inner)),
+        ]
+        tensors = [
+            Tensor("model.embed_tokens.weight", "token_embd.weight", (self.vocab_size, width)),
+            Tensor("model.norm.weight", "output_norm.weight", (width,)),
+        ]
+        # Without an output layer, llama.cpp uses the embeddings.
+        if not self.tie_word_embeddings:
+            tensors.append(Tensor("lm_head.weight", "output.weight", (self.vocab_size, width)))
+        return tensors + [
+            Tensor(
+                f"model.layers.{layer}.{source}.weight",
+                f"blk.{layer}.{target}.weight",
+                shape,
+                rotary_head=self.head_size if target in {"attn_q", "attn_k"} else 0,
+            )
+            for layer in range(self.num_hidden_layers)
+            for source, target, shape in in_each_layer
+        ]
 
 
 def read(repo: Repo) -> LlamaConfig:

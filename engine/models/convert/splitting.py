@@ -4,10 +4,13 @@ llama.cpp cannot run a `tokenizer.json`. It has a fixed set of splitting rules, 
 raises no error: the model just reads tokens that it was not trained on. So each is tried.
 """
 
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import gguf
+from tokenizers import CompiledTokenizer
 
 from engine.llama.model import Model
 from engine.models.convert.architecture import LlamaConfig
@@ -20,6 +23,7 @@ WHOLE_WORDS_FIRST = ["llama-bpe", "tekken"]
 MERGES_ONLY = ["smollm", "gpt-2", "dbrx", "qwen2", "gpt-4o", "deepseek-llm", "deepseek-coder"]
 MERGES_ONLY += ["deepseek-v3", "falcon", "seed-coder", "bloom", "viking"]
 
+DISAGREEMENT = "llama.cpp would split text differently from its tokenizer"
 PROBES = [
     "Hello, world! I'm sure they've said it's John's, but WE'LL SEE: don't, O'Neill, DON'T.",
     "1 22 333 4444 55555 1234567890 3.14159 1,000,000 2024-06-30 x86_64 a1b22  7 ½ ² ٣٤٥",
@@ -37,22 +41,36 @@ def find(vocab: Vocabulary, config: LlamaConfig, scratch: Path) -> Splitting:
     """The first rule that gives the repo's own tokens for every probe. Overwrites `scratch`."""
     end = vocab.tokens[vocab.special.ends[0]]
     probes = [*PROBES, f"user\nHi there{end}\n{end}assistant"]
-    expected = [
-        list(vocab.reference.encode(p, add_special_tokens=False, padding=None, truncation=None).ids)
+
+    def write(splitting: Splitting, out: gguf.GGUFWriter) -> None:
+        config.write(out)
+        vocab.write(out, splitting)
+
+    for splitting in _candidates(vocab):
+        if agrees(vocab.reference, probes, "llama", partial(write, splitting), scratch):
+            return splitting
+    raise UnconvertibleError(DISAGREEMENT)
+
+
+def agrees(
+    reference: CompiledTokenizer,
+    probes: list[str],
+    architecture: str,
+    write: Callable[[gguf.GGUFWriter], None],
+    scratch: Path,
+) -> bool:
+    """Whether llama.cpp, given the metadata from `write`, makes the same tokens as `reference`."""
+    with closing(gguf.GGUFWriter(scratch, architecture)) as out:
+        write(out)
+        out.write_header_to_file()
+        out.write_kv_data_to_file()
+        out.write_tensors_to_file()
+    with closing(Model(scratch, settings=None)) as model:
+        tokens = [model.vocabulary.tokenize(p, parse_special=True).tolist() for p in probes]
+    return tokens == [
+        list(reference.encode(p, add_special_tokens=False, padding=None, truncation=None).ids)
         for p in probes
     ]
-    for splitting in _candidates(vocab):
-        with closing(gguf.GGUFWriter(scratch, "llama")) as out:
-            config.write(out)
-            vocab.write(out, splitting)
-            out.write_header_to_file()
-            out.write_kv_data_to_file()
-            out.write_tensors_to_file()
-        with closing(Model(scratch, settings=None)) as model:
-            tokens = [model.vocabulary.tokenize(p, parse_special=True).tolist() for p in probes]
-        if tokens == expected:
-            return splitting
-    raise UnconvertibleError("llama.cpp would split text differently from its tokenizer")
 
 
 def _candidates(vocab: Vocabulary) -> list[Splitting]:

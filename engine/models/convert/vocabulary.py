@@ -75,32 +75,47 @@ class Vocabulary:
 
 def read(repo: Repo, config: LlamaConfig) -> Vocabulary:
     file = read_json(repo, "tokenizer.json", TokenizerFile)
-    try:
-        reference = Tokenizer.from_file(str(repo.download("tokenizer.json"))).compile()
-    except ValueError as error:
-        raise UnconvertibleError(f"its tokenizer.json is not valid ({error})") from error
-    ids = reference.get_vocab()
-    if max(ids.values(), default=0) >= config.vocab_size:
-        raise UnconvertibleError("its tokenizer has more tokens than the model has embeddings")
-    if file.model.byte_fallback and not ids.keys() >= BYTE_TOKENS:
-        raise UnconvertibleError("its tokenizer cannot spell every byte")
-
-    kinds = dict.fromkeys(ids, gguf.TokenType.NORMAL)
-    for added in file.added_tokens:
-        kinds[added.content] = (
-            gguf.TokenType.CONTROL if added.special else gguf.TokenType.USER_DEFINED
-        )
+    reference = reference_tokenizer(repo, config.vocab_size)
+    kinds = added_kinds(file.added_tokens)
     if file.model.byte_fallback:
+        if not reference.get_vocab().keys() >= BYTE_TOKENS:
+            raise UnconvertibleError("its tokenizer cannot spell every byte")
         kinds |= dict.fromkeys(BYTE_TOKENS, gguf.TokenType.BYTE)
-    # Embedding tables are often padded to a round size, and llama.cpp needs a token for each row.
-    texts = {token_id: text for text, token_id in ids.items()}
-    tokens = [texts.get(row, f"[unused row {row}]") for row in range(config.vocab_size)]
+    tokens, types = rows(reference, config.vocab_size, kinds)
     return Vocabulary(
         reference=reference,
         tokens=tokens,
-        types=[kinds.get(token, gguf.TokenType.UNUSED) for token in tokens],
+        types=types,
         merges=[m if isinstance(m, str) else " ".join(m) for m in file.model.merges],
         sentencepiece=file.model.byte_fallback,
         whole_words_first=file.model.ignore_merges,
         special=read_special(repo, config, reference),
     )
+
+
+def reference_tokenizer(repo: Repo, size: int) -> CompiledTokenizer:
+    try:
+        reference = Tokenizer.from_file(str(repo.download("tokenizer.json"))).compile()
+    except ValueError as error:
+        raise UnconvertibleError(f"its tokenizer.json is not valid ({error})") from error
+    if max(reference.get_vocab().values(), default=0) >= size:
+        raise UnconvertibleError("its tokenizer has more tokens than the model has embeddings")
+    return reference
+
+
+def added_kinds(added: list[AddedToken]) -> dict[str, gguf.TokenType]:
+    return {
+        token.content: gguf.TokenType.CONTROL if token.special else gguf.TokenType.USER_DEFINED
+        for token in added
+    }
+
+
+def rows(
+    reference: CompiledTokenizer, size: int, unusual: dict[str, gguf.TokenType]
+) -> tuple[list[str], list[gguf.TokenType]]:
+    """A token and its type for each row of the embeddings, which may be padded."""
+    ids = reference.get_vocab()
+    kinds = dict.fromkeys(ids, gguf.TokenType.NORMAL) | unusual
+    texts = {token_id: text for text, token_id in ids.items()}
+    tokens = [texts.get(row, f"[unused row {row}]") for row in range(size)]
+    return tokens, [kinds.get(token, gguf.TokenType.UNUSED) for token in tokens]
