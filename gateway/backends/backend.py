@@ -48,6 +48,8 @@ class Backend:
 
     @property
     def capabilities(self) -> frozenset[str]:
+        if self.driver.reranks:  # its other routes answer too, but with noise
+            return frozenset({"rerank"})
         return self.profile.capabilities | ({"embedding"} if self.driver.embeds else set())
 
     async def slots(self) -> list[Json]:

@@ -38,7 +38,7 @@ class Surroundings:
 
 class Driver:
     template_rules = TemplateRules()
-    embeds = False
+    embeds = reranks = False
     is_loaded = True
     tokenizer: Tokenizer | None = None
     can_be_deterministic = False

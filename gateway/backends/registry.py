@@ -48,11 +48,11 @@ class Registry:
         if wanted and self._fleet.has_unknown_models(user.team):
             message = f"An upstream has yet to answer, and it may be the one with {wanted[:200]!r}."
             raise RequestError(message, param="model", status=503, retry_after=5)
-        if default:
-            return default
         able = {m: b[0].capabilities for m, b in models.items() if task in b[0].capabilities}
+        if default and (default in able or not able):
+            return default
         # A llama-server with --embeddings would chat too, though nobody means it to.
-        meant = [m for m in able if task == "embedding" or "embedding" not in able[m]]
+        meant = [m for m in able if task != "completion" or "embedding" not in able[m]]
         choices = meant or list(able) or list(models)
         if len(choices) == 1 or not name:
             return choices[0]
@@ -60,8 +60,7 @@ class Registry:
         raise RequestError(message, param="model", status=404, code="model_not_found")
 
     def resolve_call(self, user: User, call: Call) -> str:
-        task = "completion" if call.reuses_cache else "embedding"
-        return self.resolve(user, call.body.get("model"), task)
+        return self.resolve(user, call.body.get("model"), call.task)
 
     @asynccontextmanager
     async def loaded(self, user: User, call: Call) -> AsyncIterator[None]:

@@ -86,6 +86,8 @@ class Journal:
                 record.first_token_seconds = entry.first_token - entry.arrived
             if attempt.outcome.usage.is_reported and attempt.ticket.call.generates:
                 self._add_usage(record, attempt, entry)
+            else:  # with no cause, so the cache's own figures leave it out
+                record.prompt_tokens = record.computed_tokens = attempt.outcome.usage.prompt
         for listener in self.listeners:
             listener(record)
 

@@ -54,7 +54,7 @@ def test_a_server_is_usable_however_it_answers_a_route_that_it_lacks(answer):
         gateway(*through(upstream)) as server,
     ):
         assert chat(server, [user("Hi")]).text == "Four"
-        assert post(server, "/v1/rerank", {"query": "q"}).is_success == (answer == "page")
+        assert post(server, "/v1/audio/speech", {"input": "a"}).is_success == (answer == "page")
 
 
 def test_a_llama_server_that_refuses_our_key_is_not_taken_for_another_kind(models):

@@ -6,7 +6,16 @@ import pytest
 from engine.models.resolve import resolve
 from engine.protocol.embeddings import MAX_TEXTS, RERANK_PATHS
 from tests.support import tiny_bert, tiny_reranker
-from tests.support.servers import gateway, llama_server, post, text, through, user
+from tests.support.servers import (
+    eventually,
+    gateway,
+    llama_server,
+    post,
+    records,
+    text,
+    through,
+    user,
+)
 
 RERANK = "/v1/rerank"
 DOCUMENTS = ["a cat sat", "", "dogs bark at night", text(1, 200), "b {query}"]
@@ -187,6 +196,21 @@ def test_an_upstream_answers_through_the_gateway_as_it_does_directly(files, thei
         expected = post(embedder, "/embedding", body).json()
         assert post(server, "/embedding", body).json() == about(expected)
         assert post(server, "/v1/embeddings", body).status_code == 400
+
+
+def test_a_request_that_names_no_model_finds_the_reranker_and_is_logged_and_charged(
+    models, theirs, config
+):
+    keys = config('[[keys]]\nname = "a"\nkey = "a-long-enough-secret"\ntokens_per_minute = 50')
+    body = {"query": "q", "texts": ["a" * 96, "b" * 96]}
+    with (
+        llama_server(models["full"], "--embeddings", "--pooling", "last") as embedder,
+        gateway(*through(embedder, theirs["encoder"]), "--default-model", "full", *keys) as server,
+    ):
+        statuses = [post(server, RERANK, body, "a-long-enough-secret").status_code for _ in "12"]
+        first = eventually(lambda: records(server))[0]
+    assert statuses == [200, 429]
+    assert (first["model"], first["computed_tokens"]) == ("encoder", 200)
 
 
 def test_the_real_minilm_models_agree_with_llama_server_and_with_pytorch(tmp_path):

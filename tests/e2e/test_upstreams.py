@@ -369,7 +369,7 @@ def test_rerank_and_audio_pass_through():
 
     routes = [web.get("/v1/models", list_models), web.post("/v1/{route:.+}", echo)]
     with fake_server(routes) as upstream, gateway(*through(upstream)) as server:
-        assert post(server, "/v1/rerank", {"query": "q"}).json() == {"query": "q"}
+        assert post(server, "/v1/rerank", {"query": "q"}).json() == {"query": "q", "model": "ears"}
         upload = {"data": {"model": "ears"}, "files": {"file": b"\xff\x00sound"}}
         heard = http.post(server.url + "/v1/audio/transcriptions", **upload)
         assert b"\xff\x00sound" in heard.content and heard.headers["Content-Type"] == "audio/wav"

@@ -24,13 +24,14 @@ class SlotView(NamedTuple):
 class Api:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.has_slot_actions = self.embeds = False
+        self.has_slot_actions = self.embeds = self.reranks = False
         self.probe_file = file_name(backend.lasting_name, "probe")
 
     async def find_routes(self) -> None:
         saving = await self._status("/slots/0", {"filename": "not/valid"}, action="save")
         self.has_slot_actions = saving == 400
         self.embeds = await self._status("/v1/embeddings", {}) == 400
+        self.reranks = self.embeds and await self._status("/v1/rerank", {}) == 400
 
     async def _status(self, path: str, body: Json, **query: str) -> int:
         """For a request that is refused either way, it tells whether the route is switched on."""

@@ -59,7 +59,7 @@ class LlamaServerDriver(Driver):
 
     async def probe(self) -> None:
         await self.server.api.find_routes()
-        self.embeds = self.server.api.embeds
+        self.embeds, self.reranks = self.server.api.embeds, self.server.api.reranks
         self.server.follows_schemas = await follows_schemas(self.backend.post)
         outdated = await self.examination.run()
         for other in self.surroundings.backends():

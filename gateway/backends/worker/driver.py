@@ -18,7 +18,7 @@ from gateway.backends.client import BackendError
 from gateway.backends.driver import Driver, Surroundings
 from gateway.backends.load import ASSUMED_SPEED
 from gateway.backends.tokenizers import WorkerTokenizer
-from gateway.request.calls import EMBEDDINGS, Call
+from gateway.request.calls import AUDIO, Call
 from gateway.request.template_rules import try_template
 
 TIERS = ("pool", "ram", "disk")
@@ -52,7 +52,8 @@ class WorkerDriver(Driver):
             self._feed.cancel()
 
     def can_serve(self, call: Call) -> bool:
-        return (call.generates or call.path == EMBEDDINGS) and not call.has_media
+        is_text = call.path not in AUDIO and not call.has_media
+        return is_text and call.task in self.backend.capabilities
 
     def owners(self) -> list[str]:
         return [self.backend.owner, *filter(None, [self._disk_owner])]
@@ -75,7 +76,8 @@ class WorkerDriver(Driver):
     def summary(self) -> str:
         ours, context, slots = self._props, self.backend.profile.context, self.backend.profile.slots
         if not (pool := ours.get("kv_tokens")):
-            return f"on {ours['device']}, embedding texts of up to {context:,} tokens"
+            work = "reranking pairs" if "rerank" in self.backend.capabilities else "embedding texts"
+            return f"on {ours['device']}, {work} of up to {context:,} tokens"
         lines = [
             f"on {ours['device']}",
             f"Any one conversation may use {context:,} tokens. Up to {slots} run at once in a "
