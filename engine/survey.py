@@ -2,16 +2,17 @@
 
 import sys
 
+from engine.llama.context import LlamaError
 from engine.protocol.errors import StartupError
 from engine.protocol.settings import WorkerSettings
-from engine.protocol.survey import Memory, Survey
-from engine.worker.loading import load
+from engine.worker.surveying import survey
 
 if __name__ == "__main__":
     try:
-        loaded = load(WorkerSettings.model_validate_json(sys.stdin.readline()))
+        print(survey(WorkerSettings.model_validate_json(sys.stdin.readline())).model_dump_json())
+    except LlamaError as error:
+        print(f"llama.cpp cannot run this model with these settings: {error}")
+        sys.exit(1)
     except (StartupError, OSError) as error:
         print(error)
         sys.exit(1)
-    least = Memory(ram=loaded.model.weight_bytes)
-    print(Survey(least=least, gpu_memory=0, plan=f"on {loaded.device}").model_dump_json())

@@ -26,6 +26,7 @@ MAX_LOGIT_BIASES = 16384
 MAX_BIASED_TEXT_LENGTH = 256
 
 REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
+THINKING_LIMITS = ("thinking_budget_tokens", "reasoning_budget_tokens")
 SAMPLER_ORDER = (
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
 )  # fmt: skip
@@ -56,8 +57,10 @@ def _bias_pairs(value: Any) -> Any:
     return [(int(key) if key.isdecimal() else key, bias) for key, bias in value.items()]
 
 
-def sampler_names(value: str | list[Any]) -> list[str]:
+def sampler_names(value: Any) -> Any:
     """A string has names between semicolons, as in a GGUF file, or a letter for each sampler."""
+    if not isinstance(value, str | list):
+        return value
     spelled = value.split(";", MAX_SAMPLERS) if isinstance(value, str) else value
     if len(spelled) > MAX_SAMPLERS:
         raise ValueError(f"at most {MAX_SAMPLERS} of them")
@@ -124,7 +127,7 @@ class SamplingOptions(Fields):
     @field_validator("samplers", mode="before")
     @classmethod
     def _known_samplers(cls, value: Any) -> Any:
-        return sampler_names(value) if isinstance(value, str | list) else value
+        return sampler_names(value)
 
 
 class StreamOptions(BaseModel):
@@ -152,9 +155,8 @@ class GenerationOptions(SamplingOptions):
     deterministic: StrictBool = False
     truncation: Literal["auto", "disabled"] = "disabled"
     n_keep: Count = 0
-    thinking_budget_tokens: Count = Field(
-        -1, validation_alias=AliasChoices("thinking_budget_tokens", "reasoning_budget_tokens")
-    )
+    thinking_budget_tokens: Count = Field(-1, validation_alias=AliasChoices(*THINKING_LIMITS))
+    reasoning_budget_message: Annotated[str, Field(max_length=MAX_STOP_LENGTH)] = ""
 
     @model_validator(mode="after")
     def _logprobs_are_on(self) -> Self:

@@ -51,11 +51,13 @@ class Generation:
     async def _answer(
         self, submit: Callable[[Json, str], Submission], kind: type[Shape], request: web.Request
     ) -> web.StreamResponse:
-        body, scope = await read_json(request), request.headers.get(SCOPE_HEADER, "")
+        settings = self._worker.loaded.settings
+        body = settings.completed(await read_json(request))
+        scope = request.headers.get(SCOPE_HEADER, "")
         submission = await asyncio.to_thread(submit, body, scope)
         if PIN_HEADER in request.headers:
             submission = submission.pinning_its_slot()
-        shape = kind(submission, self._worker.loaded.settings.name, self._submitter.vocabulary)
+        shape = kind(submission, settings.name, self._submitter.vocabulary)
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
             async with self._requests.request(), aclosing(self._run(shape)) as batches:

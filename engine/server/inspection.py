@@ -50,7 +50,7 @@ def props(loaded: Loaded, *, context: int, slots: int, capabilities: list[str]) 
             "parameters": loaded.model.parameters,
             "device": loaded.device,
             "alignment_problem": library.start(),
-            "trained_context": loaded.model.trained_context,
+            "trained_context": loaded.trained_context,
         },
     }
 
@@ -100,6 +100,7 @@ class Inspection:
     def __init__(self, worker: Worker, submitter: Submitter) -> None:
         self._worker = worker
         self._submitter = submitter
+        self._completed = worker.loaded.settings.completed
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -112,13 +113,14 @@ class Inspection:
         ]
 
     def _apply_template(self, body: Json, scope: str) -> Json:
-        turn = self._submitter.renderer.turn(body, scope, max_age=0)
+        turn = self._submitter.renderer.turn(self._completed(body), scope, max_age=0)
         return {"prompt": self._submitter.prompts.unquote(turn.prompt)}
 
     def _prompt_tokens(self, body: Json, scope: str) -> bytes:
         """The tokens of a chat or a completion in one call, as little-endian 32-bit integers."""
         if "messages" in body:
-            tokens = self._submitter.renderer.tokens(body, scope, LONGEST_REPLY_SECONDS)
+            chat = self._completed(body)
+            tokens = self._submitter.renderer.tokens(chat, scope, LONGEST_REPLY_SECONDS)
         elif "input_prefix" in body:
             tokens = self._submitter.infill_tokens(body)
         else:
@@ -139,8 +141,13 @@ class Inspection:
             slots=worker.sizes.slots,
             capabilities=[name for name, has in able.items() if has],
         )
-        defaults = GenerationOptions.read(self._submitter.defaults)
-        result["default_generation_settings"]["params"] = defaults.model_dump()
+        given = self._completed({})
+        defaults = GenerationOptions.read(self._submitter.defaults, given)
+        result["default_generation_settings"]["params"] = defaults.model_dump() | {
+            "n_predict": defaults.max_tokens,
+            "reasoning_format": given.get("reasoning_format", "auto"),
+            "chat_template_kwargs": given.get("chat_template_kwargs", {}),
+        }
         result["chat_template"] = self._submitter.renderer.template
         result["warmslot"] |= worker.describe() | {"template": chat.template.findings()}
         return json_response(result)

@@ -1,6 +1,7 @@
 """One name for everything that decides the values in a model's KV cache."""
 
 import hashlib
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,10 +9,13 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from engine.models.names import shards
 
+KV_VARIABLES = ("LLAMA_ATTN_ROT_DISABLE", "LLAMA_MOE_RANDOM_ROUTING")  # llama.cpp reads them itself
+
 
 def identity(model: Path, cache_dir: Path, *settings: object) -> str:
     contents = [_digest(shard, cache_dir / "digests") for shard in shards(model)]
-    return xxh3_128_hexdigest(repr([*contents, *settings]).encode())
+    variables = [(name, value) for name in KV_VARIABLES if (value := os.getenv(name, "0")) != "0"]
+    return xxh3_128_hexdigest(repr([*contents, *settings, *variables]).encode())
 
 
 def _digest(file: Path, remembered: Path) -> str:

@@ -1,48 +1,81 @@
-"""Puts a model on its device."""
+"""Loads a model as the plan for this machine says."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.llama import library
+from engine.llama import library, memory
 from engine.llama.context import Context
 from engine.llama.model import Model
 from engine.protocol import machine
+from engine.protocol.errors import StartupError
+from engine.protocol.machine import Machine
 from engine.protocol.settings import WorkerSettings
-from engine.worker import sizing
+from engine.protocol.survey import Memory
+from engine.worker import placement
 
 
 @dataclass(frozen=True)
 class Loaded:
     settings: WorkerSettings
-    """With the threads and the offloaded layers that it really has."""
+    """With the devices, the layers, the threads and the spare RAM that it really has."""
     model: Model
     device: str
     gpu_memory: Callable[[], int] | None
     """The bytes still free for this worker, if it runs on a GPU."""
+    weights: Memory
+    """Of all the model's workers together."""
+
+    @property
+    def trained_context(self) -> int:
+        """As far as the settings stretch it."""
+        settings, trained = self.settings, self.model.trained_context
+        if not settings.rope_freq_scale or settings.rope_scaling == "none":
+            return trained
+        original = int(self.model.architecture_value("rope.scaling.original_context_length") or 0)
+        return round((settings.yarn_orig_ctx or original or trained) / settings.rope_freq_scale)
 
     def context(self, *, cells: int, sequences: int, batch: int) -> Context:
         return Context(self.model, self.settings, cells=cells, sequences=sequences, batch=batch)
 
 
-def load(settings: WorkerSettings) -> Loaded:
-    """A lone worker spreads over all the GPUs. Several take one each, in turn."""
-    cores = max(1, machine.usable_cores() // (settings.workers * settings.models))
-    gpus = library.gpus() if settings.gpu_layers else []
-    if not gpus:
-        real = settings.model_copy(update={"threads": settings.threads or cores, "gpu_layers": 0})
-        return Loaded(real, Model(real.model, real), f"CPU, {real.threads} threads", None)
-    own = gpus if settings.workers == 1 else [gpus[settings.number % len(gpus)]]
-    neighbours = -(-settings.workers // len(gpus))
-    model = Model(settings.model, settings, gpu=own[0].index if len(own) == 1 else None)
-    # If the CPU only looks up embeddings, a team of threads would wait for its slowest member.
-    threads = settings.threads or (cores if sizing.is_split(settings, model) else 1)
+def load(settings: WorkerSettings, host: Machine | None = None) -> Loaded:
+    if conflict := settings.conflict():
+        raise StartupError(conflict)
+    if settings.numa:
+        library.use_numa(settings.numa)
+    # Asking a GPU for its memory takes some of it.
+    wants_gpus = settings.device != ("none",) and (settings.gpu_layers or settings.device)
+    host = host or machine.with_gpus(library.gpus() if wants_gpus else [])
+    placed = placement.placed(settings, host)
+    is_on_one = placed.gpu_layers and len(placed.device) == 1
+    model = Model(settings.model, placed, gpu=0 if is_on_one else None)
+    _check_cache_types(settings, model)
+    plan = placement.plan(settings, host, memory.weights(model))
+    template = settings.chat_template or settings.template_text
+    own = plan.settings.model_copy(update={"chat_template": template})
+    if (planned := plan.gpu_memory) is None:
+        return Loaded(own, model, plan.device, None, plan.weights)
 
     def free_memory() -> int:
-        now = library.gpus()
-        weights = int(model.weight_bytes * sizing.offloaded_share(settings, model))
-        whole = sum(gpu.total_bytes for gpu in own) // neighbours
-        share = (whole - weights - settings.other_weight_bytes) // settings.models
-        return min(share, sum(now[gpu.index].free_bytes for gpu in own))
+        """By now the first batch has taken what the driver needs, and others may have started."""
+        now = (library.describe(library.device(name)) for name in own.device)
+        return planned if own.no_alloc else min(planned, sum(gpu.free_bytes for gpu in now))
 
-    real = settings.model_copy(update={"threads": threads})
-    return Loaded(real, model, " + ".join(gpu.name for gpu in own), free_memory)
+    return Loaded(own, model, plan.device, free_memory, plan.weights)
+
+
+def _check_cache_types(settings: WorkerSettings, model: Model) -> None:
+    """llama.cpp checks this only with flash attention, and without it aborts."""
+
+    def number(key: str) -> int:
+        text = model.architecture_value(key) or ""
+        return int(text) if text.isdecimal() else 0
+
+    heads = number("attention.head_count")
+    for half, name in (("key", settings.cache_type_k), ("value", settings.cache_type_v)):
+        size = number(f"attention.{half}_length") or (heads and number("embedding_length") // heads)
+        if size % (block := library.tensor_type(name).block):
+            raise StartupError(
+                f"--cache-type-{half[0]} {name} keeps blocks of {block} values, which do not "
+                f"divide this model's heads of {size}. Use f16."
+            )

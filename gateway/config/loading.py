@@ -1,61 +1,80 @@
-"""Reads the settings from the flags, the variables and the config file."""
+"""Reads the settings from the flags, the variables, the config file and a preset."""
 
+import os
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_settings import EnvSettingsSource
 
 from engine.protocol.errors import Json, RequestError, StartupError
-from gateway.config.settings import Settings, expanded, normal_keys
+from engine.protocol.values import listed
+from gateway.config import presets
+from gateway.config.paths import beside, read_text
+from gateway.config.settings import LocalModel, ServedSettings, Settings, overlaid, replaced_by
+from gateway.config.spellings import Name, Reading, look_up
 
-PATH_KEYS = ("model", "source", "cache_dir", "chat_template_file", "warm", "ca_file")
+__all__ = ["load", "read_text"]
+
+PREFIX = "WARMSLOT_"
 
 
-def load(file: Path | None, flags: Json, *, text: str | None = None) -> Settings:
+def load(
+    file: Path | None, flags: Json | Iterable[tuple[str, Any]], *, text: str | None = None
+) -> Settings:
     """Flags win over variables, and variables over the file. `text` stands in for its content."""
+    needless: list[str] = []
+
+    def read(section: type[ServedSettings], pairs: Iterable[tuple[str, Any]]) -> Json:
+        values = Reading(section, needless=needless).add_all(pairs).values
+        if section is Settings and "model" in values:
+            values["model"] = [
+                read(LocalModel, model.items()) if isinstance(model, dict) else model
+                for model in listed(values["model"])
+            ]
+        return values
+
     try:
-        variables = EnvSettingsSource(Settings)()
-        for key in ("upstream", "allow_host", "allow_origin"):
-            if key in variables:
-                variables[key] = variables[key].replace(",", " ").split()
-        return Settings(**(_read(file, text) if file else {}) | variables | flags)
+        values = beside(file, read(Settings, _parse(file, text).items())) if file else {}
+        flagged = read(Settings, flags.items() if isinstance(flags, dict) else flags)
+        values = overlaid(overlaid(values, read(Settings, _variables())), flagged)
+        settings = Settings(**values)
+        if settings.models_preset or settings.models_dir:
+            models = [
+                *listed(values.get("model", [])),
+                *_listed_models(settings, flagged, needless),
+            ]
+            settings = Settings(**values | {"model": models})
     except ValidationError as error:
         raise StartupError(RequestError.invalid(error).message) from None
     except ValueError as error:
         raise StartupError(str(error)) from None
+    return settings.noting(needless)
 
 
-def read_text(file: Path) -> str:
+def _parse(file: Path, text: str | None) -> Json:
     try:
-        return file.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise StartupError(f"Cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise StartupError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def _read(file: Path, text: str | None) -> Json:
-    try:
-        return _beside(file, tomllib.loads(text or read_text(file)))
+        return tomllib.loads(text or read_text(file))
     except tomllib.TOMLDecodeError as error:
         raise StartupError(f"{file} is not valid TOML: {error}") from None
 
 
-def _beside(file: Path, table: Json) -> Json:
-    """The table, with its relative paths starting from the file's folder."""
+def _variables() -> Iterable[tuple[str, Any]]:
+    for variable, value in os.environ.items():
+        key = variable.upper().removeprefix(PREFIX).lower()
+        is_ours = variable.upper().startswith(PREFIX) and isinstance(look_up(Settings, key), Name)
+        if is_ours and value:
+            is_list = key in ("upstream", "allow_host", "allow_origin")
+            yield key, value.replace(",", " ").split() if is_list else value
 
-    def placed(key: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return [placed(key, item) for item in value]
-        if isinstance(value, dict) and key in ("upstream", "model"):
-            return _beside(file, value)
-        if not (isinstance(value, str) and key in PATH_KEYS):
-            return value
-        path = file.parent / expanded(Path(value.strip()))
-        return (
-            str(path) if key not in ("model", "source") or path.exists() else value
-        )  # or it names a repo
 
-    return {key: placed(key, value) for key, value in normal_keys(table).items()}
+def _listed_models(settings: Settings, flagged: Json, needless: list[str]) -> list[Json]:
+    """A preset's sections apply to the models of --models-dir too."""
+    found = presets.models_in(settings.models_dir) if settings.models_dir else {}
+    if not settings.models_preset:
+        return [*found.values()]
+    preset = presets.read_preset(settings.models_preset)
+    needless += preset.needless
+    shared = replaced_by(flagged) & ServedSettings.model_fields.keys()
+    return preset.tables(found, shared)

@@ -36,6 +36,8 @@ class WorkerDriver(Driver):
         self.tokenizer = WorkerTokenizer(backend.client)
         self._props: Json = backend.profile.props["warmslot"]
         self._disk_owner = f"disk/{disk}" if (disk := self._props.get("disk")) else None
+        limit = backend.profile.props["default_generation_settings"]["params"].get("max_tokens", -1)
+        self._usual_reply_limit: int = limit if limit > 0 else backend.profile.context
         self._feed: asyncio.Task[None] | None = None
 
     async def probe(self) -> None:
@@ -60,8 +62,8 @@ class WorkerDriver(Driver):
     def fits_pool(self, candidate: Candidate, running: Collection[Attempt]) -> bool:
         """What does not fit would wait inside the worker, which knows nothing of fair shares."""
         everyone = [candidate, *(attempt.candidate for attempt in running)]
-        context, pool = self.backend.profile.context, self._props.get("kv_tokens")
-        demands = [Demand(one.cells, one.ticket.call.reply_limit or context) for one in everyone]
+        pool, usual = self._props.get("kv_tokens"), self._usual_reply_limit
+        demands = [Demand(one.cells, one.ticket.call.reply_limit or usual) for one in everyone]
         return pool is None or fit_together(demands, pool)
 
     def is_backlogged(self, candidate: Candidate) -> bool:

@@ -5,9 +5,11 @@ import re
 
 import pytest
 
+from engine.models.names import hub_name
 from engine.protocol.errors import StartupError
 from gateway.config import loading
 
+FILE_URL = "https://huggingface.co/c/d/blob/main/d.gguf"
 CLEAN = """\
 ctx = 32768
 cache_ram = "4GiB"
@@ -53,6 +55,8 @@ def load(tmp_path):
         ('["http://gpu:8080"]', '"http://gpu:8080"'),
         ('upstream = ["http://gpu:8080"]', '[[upstream]]\nurl = "gpu:8080"'),
         ('"secret"', '" secret "'),
+        *(("ctx", key) for key in ("c", "ctx_size", "CTX-SIZE")),
+        ("ctx", "np = -1\nt = -1\nno_mmap = false\nfa = 'Auto'\nngl = 'auto'\nctx"),
         ("ctx", 'overflow = "Error"\ngpu_layers = "ALL"\nctx'),
     ],
 )
@@ -86,6 +90,49 @@ def test_paths_start_from_the_files_folder_and_repos_are_left_alone(load, tmp_pa
     assert settings.upstream[0].ca_file == tmp_path / "ca.pem"
 
 
+def test_a_models_table_wins_over_the_top_level_in_any_spelling(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("WARMSLOT_TEMP", "0.5")
+    monkeypatch.setenv("WARMSLOT_ROPE_SCALE", "4")
+    monkeypatch.setenv("WARMSLOT_ALIASES", '{"gpt-4o": "a/b"}')
+    monkeypatch.setenv("WARMSLOT_TOOLS", "a variable of somebody else's")
+    settings = load(
+        """
+        no_mmap = true
+        chat_template_file = "all.jinja"
+        lora = ["all.gguf"]
+        [[model]]
+        source = "a/b"
+        [[model]]
+        hf = "c/d:Q8_0"
+        hf_file = "d.gguf"
+        mmap = true
+        n_gpu_layers = 3
+        temperature = 0
+        jinja = true
+        chat_template = "chatml"
+        lora = {path = "~/a,b.gguf", scale = 2}
+        lora_scaled = "half.gguf:0.5"
+        chat_template_kwargs = {Style = "x"}
+        """,
+        ngl="7",
+    )
+
+    first, second = settings.local_models()
+    assert (first.mmap, first.gpu_layers, first.temperature) == (False, 7, 0.5)
+    assert (second.mmap, second.gpu_layers, second.temperature) == (True, 3, 0)
+    assert first.rope_freq_scale == second.rope_freq_scale == 0.25
+    assert first.chat_template_file == tmp_path / "all.jinja" and not first.template_text
+    assert second.chat_template_file is None and "<|im_start|>" in second.template_text
+    assert [(one.path, one.scale) for one in first.lora + second.lora] == [
+        (tmp_path / "all.gguf", 1),
+        (tmp_path / "my home/a,b.gguf", 2),
+        (tmp_path / "half.gguf", 0.5),
+    ]
+    assert second.chat_template_kwargs == {"Style": "x"}
+    assert (second.served_name, hub_name(second.source)) == ("c/d:Q8_0", hub_name(FILE_URL))
+    assert settings.aliases == {"gpt-4o": "a/b"} and settings.notice.endswith(": --jinja")
+
+
 def test_flags_win_over_variables_and_variables_over_the_file(load, monkeypatch):
     for name, value in {"PORT": "2", "WORKERS": "2", "CTX": "", "UPSTREAM": "a:1, b:2"}.items():
         monkeypatch.setenv(f"WARMSLOT_{name}", value)
@@ -99,13 +146,22 @@ def test_flags_win_over_variables_and_variables_over_the_file(load, monkeypatch)
     ("text", "cause"),
     [
         ("cahce_ram = 1", "unknown setting 'cahce_ram'; did you mean 'cache_ram'?"),
-        ("ctx-size = 512", "did you mean 'ctx'?"),
+        ("ctx-sise = 512", "did you mean 'ctx_size'?"),
+        ("mmproj = 'a'", "llama-server's flag --mmproj. A [[model]] with a `command`"),
+        ("[[model]]\nsource = 'a/b'\nctk = 'q9'", "model.0.cache_type_k: Input should be"),
+        (
+            "[[model]]\nsource = 'a/b'\ntmep = 1",
+            "model.0: unknown setting 'tmep'; did you mean 'temp'",
+        ),
+        ("[[model]]\nname = 'a'\ncommand = 'x'\nc = 512", "'ctx' is the engine's"),
+        ("fa = false\n[[model]]\nsource = 'a/b'\nctv = 'q8_0'", "a/b: --cache-type-v q8_0 needs"),
+        ("[[model]]\nsource = 'a/b'\n[[model]]\nsource = 'c/d'\nalias = 'a/b'", "alias, 'a/b'"),
         (CLEAN + "taem = 'a'", "keys.0: unknown setting 'taem'; did you mean 'team'?"),
         (CLEAN + "port = 1", "'port' belongs above the file's first [table]"),
         (CLEAN + "[[keys]]\nname = 'Zoë'\nkey = 'b'", "two keys have the same name"),
         ("[[keys]]\nname = 'a'", "either 'key' or 'key_sha256'"),
         ("cache_ram = '1,5g'", "cache_ram: '1,5g' is not a size"),
-        ("cache_ram = -1", "cache_ram: -1 is not a size"),
+        ("cache_ram = -2", "cache_ram: -2 is not a size"),
         ("cache_dir = '~models'", "did you mean ~/models?"),
         ("upstream = 'http://me:secret@gpu'", "a key goes in 'key'"),
         ("upstream = 'gpu:port'", "upstream.0.url"),
