@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from engine.chat.template import ChatTemplate
+from engine.chat.renderer import Renderer
 from engine.llama import library, memory
 from engine.protocol import machine
+from engine.protocol.errors import StartupError
 from engine.protocol.machine import size_in_words
 from engine.protocol.settings import WorkerSettings
 from engine.protocol.survey import Memory, Survey
@@ -29,7 +30,7 @@ def survey(settings: WorkerSettings) -> Survey:
         cache = Memory()
     else:
         cache, words = _plan_cache(loaded)
-        plan += f" {words} {_try_template(loaded)}"
+        plan += f" {words}"
     model.close()
     least = Memory(
         ram=weights.ram + settings.workers * cache.ram,
@@ -46,6 +47,11 @@ def estimate(loaded: Loaded) -> Footprint:
         memory.cache_bytes(loaded.model, loaded.settings, cells=size, sequences=count)
         for size, count in ((cells, 1), (2 * cells, 1), (cells, 1 + MORE_SEQUENCES))
     )
+    if not base:
+        raise StartupError(
+            f"{loaded.settings.name} cannot chat: it keeps no memory of earlier tokens. It may be "
+            "a diffusion model, or an encoder."
+        )
     return Footprint((longer - base) // cells, (wider - base) // MORE_SEQUENCES)
 
 
@@ -57,14 +63,13 @@ def _plan_cache(loaded: Loaded) -> tuple[Memory, str]:
     types = "/".join(dict.fromkeys([settings.cache_type_k, settings.cache_type_v]))
     words = (
         f"Conversations of up to {sizes.context:,} tokens, {sizes.slots} at once, in a pool of "
-        f"{sizes.pool:,} tokens ({size_in_words(size)}, {types})."
+        f"{sizes.pool:,} tokens ({size_in_words(size)}, {types}). "
+        f"{_try_template(loaded, sizes.context)}"
     )
     return sizing.least_memory(settings, loaded.model, footprint, gpu_memory), words
 
 
-def _try_template(loaded: Loaded) -> str:
-    vocabulary = loaded.model.vocabulary
+def _try_template(loaded: Loaded, context: int) -> str:
     if not (source := loaded.settings.chat_template or loaded.model.chat_template):
         return "It has no chat template, so it cannot chat without --chat-template-file."
-    bos, eos = vocabulary.text(vocabulary.bos), vocabulary.text(vocabulary.eos)
-    return ChatTemplate(source, bos=bos, eos=eos).findings()
+    return Renderer(source, loaded.model.vocabulary, context).chat.template.findings()
