@@ -53,7 +53,7 @@ def _default(description: str, *spellings: str) -> Any:
     return Field(None, description=description, examples=list(spellings))
 
 
-class RequestDefaults(BaseModel, allow_inf_nan=False):
+class RequestDefaults(BaseModel, allow_inf_nan=False, defer_build=True):
     """Most have the name of their field in a request. None leaves it to the model."""
 
     n_predict: Annotated[Count | None, unset_by("-1", "-2")] = _default(

@@ -82,7 +82,7 @@ def _overrides(value: Any) -> list[Any]:
     return rules
 
 
-class Devices(BaseModel):
+class Devices(BaseModel, defer_build=True):
     """Where the weights go, and how they are read."""
 
     gpu_layers: int = Field(
@@ -153,7 +153,7 @@ class Devices(BaseModel):
         return self.mmap and self.load_mode in ("auto", "mmap", "mmap+mlock")
 
 
-class Attention(BaseModel):
+class Attention(BaseModel, defer_build=True):
     """How KV is computed and kept. A zero or a negative factor leaves it to the model."""
 
     flash_attn: Annotated[Mode, CHANGES_KV] = Field(
@@ -238,7 +238,7 @@ class ModelSettings(RequestDefaults, Attention, Devices):
 
     def conflict(self) -> str | None:
         """Why these cannot work together, with any model."""
-        if self.flash_attn == "off" and self.cache_type_v not in ("f32", "f16", "bf16"):
+        if self.flash_attn == "off" and self.cache_type_v not in ("f32", "f16", "bf16", "f8_e4m3"):
             return (
                 f"--cache-type-v {self.cache_type_v} needs flash attention. "
                 "Leave out either it or --flash-attn off."

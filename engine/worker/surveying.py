@@ -15,6 +15,7 @@ from engine.worker.loading import Loaded, load
 
 PADDING = 256  # llama.cpp rounds a cache's cells up to a multiple of this
 MORE_SEQUENCES = 16
+CELL_HEADER_BYTES = 16  # a worker measures saved cells, which have their position and sequence
 
 
 def survey(settings: WorkerSettings) -> Survey:
@@ -52,7 +53,10 @@ def estimate(loaded: Loaded) -> Footprint:
             f"{loaded.settings.name} cannot chat: it keeps no memory of earlier tokens. It may be "
             "a diffusion model, or an encoder."
         )
-    return Footprint((longer - base) // cells, (wider - base) // MORE_SEQUENCES)
+    cell, state = (longer - base) // cells, (wider - base) // MORE_SEQUENCES
+    return Footprint(
+        cell + CELL_HEADER_BYTES, state and state + CELL_HEADER_BYTES * loaded.model.window
+    )
 
 
 def _plan_cache(loaded: Loaded) -> tuple[Memory, str]:

@@ -30,9 +30,8 @@ def test_the_estimate_is_what_a_worker_measures(start, models, kind, cache_type)
     measured = start(kind, **types).worker.footprint
     estimated = estimate(load(worker(models[kind], no_alloc=True, **types)))
 
-    # A saved cell also has its position and its sequence.
-    assert estimated.cell_bytes == pytest.approx(measured.cell_bytes, abs=16)
-    assert estimated.state_bytes == pytest.approx(measured.state_bytes, rel=0.15)
+    assert 0 <= estimated.cell_bytes - measured.cell_bytes <= 16
+    assert estimated.state_bytes == pytest.approx(measured.state_bytes, rel=0.05)
 
 
 def test_the_least_memory_follows_the_context_and_the_cache_type(models):
@@ -42,10 +41,10 @@ def test_the_least_memory_follows_the_context_and_the_cache_type(models):
     def cache(**settings):
         return survey(worker(models["full"], ctx=30_000, **settings)).least.ram - weights
 
-    assert cache() == pytest.approx(30_000 * cell, rel=0.01)
+    assert cache() == pytest.approx(30_000 * cell, rel=0.03)
     assert cache(workers=3) == pytest.approx(3 * cache(), rel=0.01)
     assert cache(cache_type_k="q8_0", cache_type_v="q8_0") == pytest.approx(
-        0.53 * cache(), rel=0.01
+        0.53 * cache(), rel=0.03
     )
 
 
