@@ -43,6 +43,7 @@ class Reply:
         stops = {vocabulary.special_tokens.get(stop) for stop in options.stop}
         self._silent = vocabulary.control_tokens - visible - stops
         self._thinking_left = options.thinking_budget_tokens
+        self._last_thought = options.reasoning_budget_message
         self._urged = deque[int]()
 
     def closing(self) -> Finished:
@@ -81,7 +82,8 @@ class Reply:
             if self._thinking_left:
                 self._thinking_left -= 1
             elif not self._decoder.getstate()[0]:  # or a character would be cut in half
-                self._urged += self._vocabulary.tokenize_midway(self._thought.closing)
+                ending = self._last_thought + self._thought.closing
+                self._urged += self._vocabulary.tokenize_midway(ending)
                 self._thinking_left = -1
         if self._urged:
             logits[self._urged.popleft()] += URGE

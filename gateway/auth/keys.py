@@ -49,9 +49,10 @@ class Keyring:
         """Once there have been keys, an emptied file must not open the gateway to everyone."""
         self._file = file
         self._version = self._file_version()
-        self._fixed = (
-            [Key(name="default", key=settings.api_key, admin=True)] if settings.api_key else []
-        )
+        self._fixed = [
+            Key(name="default" if number == 1 else f"default-{number}", key=key, admin=True)
+            for number, key in enumerate(settings.api_keys(), 1)
+        ]
         self._users: dict[str, User] = {}
         self._scopes = set() if settings.keys or self._fixed else {ANONYMOUS.scope}
         self.asking_scopes = set(self._scopes)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from bench import servers
-from tests.support.servers import chat, eventually, gateway, run, talking, user
+from tests.support.servers import chat, eventually, gateway, post, run, talking, user
 
 ROOT = Path(__file__).parents[2]
 
@@ -103,3 +103,10 @@ def test_the_wheel_serves_outside_the_checkout(models, tmp_path):
     with servers.Server(command, port, servers.is_healthy) as server:
         assert len(chat(server, [user("Hi")]).text) == 8
         assert "<title>" in server.get("/dashboard")
+
+
+def test_each_key_that_llama_servers_flags_list_is_let_in(models, tmp_path):
+    (file := tmp_path / "keys").write_text("three\n")
+    with gateway("-m", models["full"], "--api-key", "one,two", "--api-key-file", file) as server:
+        answers = [post(server, "/tokenize", {}, key) for key in ("one", "two", "three", "four")]
+        assert [answer.status_code for answer in answers] == [200, 200, 200, 401]

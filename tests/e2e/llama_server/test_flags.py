@@ -213,6 +213,7 @@ TEMPLATE_FLAGS = (
     "--chat-template", TEMPLATE, "--chat-template-kwargs", '{"style": "terse", "mood": "calm"}',
     "--reasoning", "off", "--reasoning-effort", "low", "--no-reasoning-preserve",
     "--reasoning-format", "none", "--reasoning-budget", 3, "--temp", 0.25, "-n", 24, "-a", "mine",
+    "--reasoning-budget-message", " So",
 )  # fmt: skip
 
 
@@ -238,7 +239,7 @@ def test_template_flags_give_llama_servers_prompts_on_every_route(start, tmp_pat
             assert said["content"] == reference["content"]
             assert said.get("reasoning_content") == reference.get("reasoning_content")
         assert prompts[0]["prompt"].startswith("terse wild low dropped")
-        assert len(said["reasoning_content"]) == 3
+        assert said["reasoning_content"][3:] == " So"
         assert "</think>" in chat(server, history, **thinking).text
 
         counted = post(server, "/v1/messages/count_tokens", {"model": "mine", "messages": history})
