@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from engine.cache.mover import KvMover
-from engine.cache.tiers import Tiers
+from engine.llama.adapters import LoraAdapter
 from engine.llama.context import Context, LlamaError
+from engine.protocol.adapters import Adapters
 from engine.protocol.errors import RequestError
 from engine.protocol.tokens import Logits, Run
 from engine.sampling.reply import Reply
@@ -27,10 +28,17 @@ class Task(NamedTuple):
 
 
 class EngineCore:
-    def __init__(self, scheduler: Scheduler, context: Context, tiers: Tiers) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        context: Context,
+        mover: KvMover,
+        weights_of: Callable[[Adapters], Sequence[tuple[LoraAdapter, float]]],
+    ) -> None:
         self.scheduler = scheduler
         self.context = context
-        self._mover = KvMover(context, tiers)
+        self._mover = mover
+        self._weights_of = weights_of
         self._tasks: dict[Job, Task] = {}
         self._unsent: Reports = []
 
@@ -74,6 +82,8 @@ class EngineCore:
         if not plan.batch:
             deadline = started + RESTORE_SECONDS_PER_STEP
             return Results([self._mover.restore(restore, deadline) for _, restore in plan.restores])
+        first_job, _ = plan.batch[0]
+        self.context.use_adapters(self._weights_of(first_job.adapters))
         try:
             rows = iter(self.context.decode([run for _, run in plan.batch]))
         except LlamaError as error:

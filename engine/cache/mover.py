@@ -10,7 +10,7 @@ from engine.cache.tiers import Tiers, entries
 from engine.llama.context import Context
 
 
-class _UnloadableError(Exception):
+class UnloadableError(Exception):
     pass
 
 
@@ -44,7 +44,7 @@ class KvMover:
         def export(entry: Entry) -> bytes:
             if entry.is_checkpoint:
                 return self._context.export_state(save.slot)
-            return self._context.export_block(save.slot, entry.start, entry.end)
+            return self._export_block(save.slot, entry)
 
         blocks = entries(save.root, save.tokens)
         if save.blocks:
@@ -71,9 +71,12 @@ class KvMover:
             if checkpoint:
                 state = self._checkpoints.pop(slot)
                 self._require(checkpoint, self._context.load_state(slot, state))
-        except _UnloadableError:
+        except UnloadableError:
             return Restored(tiers, has_failed=True)
         return Restored(tiers, is_complete=True)
+
+    def _export_block(self, slot: int, block: Entry) -> bytes:
+        return self._context.export_block(slot, block.start, block.end)
 
     def _read(self, entry: Entry) -> tuple[str, bytes | memoryview]:
         found = self._tiers.read(entry)
@@ -84,4 +87,4 @@ class KvMover:
     def _require(self, entry: Entry, loaded: bool) -> None:
         if not loaded:
             self._tiers.discard(entry)
-            raise _UnloadableError
+            raise UnloadableError

@@ -67,9 +67,13 @@ class PrefixCache:
             return hit
         ends = [(s, n) for s, n in matches if n == len(s.tokens) and not s.is_restoring]
         live, length = max(ends, key=lambda m: (m[1], _continues(*m)), default=(None, 0))
-        if checkpoint := self._tiers.last_checkpoint(blocks, after=length, limit=hit.known):
+        return self._resume(hit, Hit(live, length, known=hit.known), blocks, tokens)
+
+    def _resume(self, hit: Hit, live: Hit, blocks: list[Entry], tokens: Tokens) -> Hit:
+        """As much of `hit` as a checkpoint allows, if that is more than a slot that ends there."""
+        if checkpoint := self._tiers.last_checkpoint(blocks, after=live.length, limit=hit.length):
             return replace(hit.cut(checkpoint.end), checkpoint=checkpoint)
-        return Hit(live, length, known=hit.known)
+        return live
 
     def acquire(self, root: BlockHash, hit: Hit) -> Slot:
         """A slot with the hit's shared tokens in it. There must be one that is not busy."""

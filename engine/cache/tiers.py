@@ -98,7 +98,7 @@ class Tiers:
         for entry in wanted:
             if not (takers := [store for store in held if entry.key not in held[store]]):
                 continue
-            blob = self._in_memory(entry) or export(entry)
+            blob = self.in_memory(entry) or export(entry)
             displaced: list[BlockHash] = []
             for store in takers:
                 if (victims := store.write(entry, blob, conversation_tokens)) is None:
@@ -107,11 +107,11 @@ class Tiers:
             # A blob waits to be written only while RAM holds it, so the backlog is within budget.
             for store in self.stores:
                 store.finish_writing(
-                    displaced if self._in_memory(entry) else [*displaced, entry.key]
+                    displaced if self.in_memory(entry) else [*displaced, entry.key]
                 )
             yield
 
-    def _in_memory(self, entry: Entry) -> bytes | None:
+    def in_memory(self, entry: Entry) -> bytes | None:
         return next(filter(None, (store.in_memory(entry) for store in self.stores)), None)
 
 

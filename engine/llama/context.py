@@ -8,6 +8,7 @@ import llama_cpp as llama
 import numpy as np
 
 from engine.llama import library
+from engine.llama.adapters import LoraAdapter
 from engine.llama.model import Model
 from engine.llama.params import context_params
 from engine.protocol.settings import ModelSettings
@@ -42,6 +43,13 @@ class Context:
 
     def close(self) -> None:
         llama.llama_free(self._handle)
+
+    def use_adapters(self, adapters: Sequence[tuple[LoraAdapter, float]]) -> None:
+        """For the batches from now on, each at its scale. This costs nothing if they are in use."""
+        count = len(adapters)
+        handles = (llama.llama_adapter_lora_p_ctypes * count)(*(one.handle for one, _ in adapters))
+        scales = (ctypes.c_float * count)(*(scale for _, scale in adapters))
+        llama.llama_set_adapters_lora(self._handle, handles, count, scales)
 
     def decode(self, runs: Sequence[Run]) -> list[Logits]:
         """Compute the runs. Returns a row of logits for each output, valid until the next call."""
@@ -79,6 +87,21 @@ class Context:
             self.share(self._scratch, sequence, length)
             self.clear(self._scratch)
 
+    def cut(self, sequence: int, length: int) -> None:
+        """`truncate` for memory without blocks. Some of it obeys only after `load_state`."""
+        if not llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            self.load_state(sequence, self._empty_state)
+            llama.llama_memory_seq_rm(self._memory, sequence, length, -1)
+
+    def has_blocks(self, sequence: int) -> bool:
+        """Whether this sequence, which must not be empty, is saved with its partial state last.
+
+        Memory that is laid out otherwise has an indexer, or compresses its cells. It also aborts
+        the process when asked to share a range, so that cannot be tried.
+        """
+        partial = self._export(sequence, PARTIAL_STATE)[STATE_HEADER_BYTES:]
+        return self.export_sequence(sequence).endswith(partial)
+
     def export_block(self, sequence: int, start: int, end: int) -> bytes:
         """The full-attention cells of a range, with none of the sequence's partial state."""
         self.share(sequence, self._scratch, end, start)
@@ -106,6 +129,12 @@ class Context:
 
     def load_state(self, sequence: int, state: bytes | memoryview) -> bool:
         return self._load(sequence, state, PARTIAL_STATE)
+
+    def export_sequence(self, sequence: int) -> bytes:
+        return bytes(self._export(sequence, WHOLE_STATE))
+
+    def load_sequence(self, sequence: int, state: bytes | memoryview) -> bool:
+        return self._load(sequence, state, WHOLE_STATE)
 
     def _size(self, sequence: int, flags: int) -> int:
         return int(llama.llama_state_seq_get_size_ext(self._handle, sequence, flags))

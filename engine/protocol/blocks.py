@@ -1,10 +1,12 @@
 """Names for token prefixes. The engine's tiers and the gateway's index both use them."""
 
+from collections.abc import Sequence
 from typing import NewType
 
 import orjson
 from xxhash import xxh3_128_digest
 
+from engine.protocol.adapters import in_effect
 from engine.protocol.errors import Json
 from engine.protocol.tokens import Tokens
 
@@ -17,12 +19,22 @@ BlockHash = NewType("BlockHash", bytes)
 Chain = list[BlockHash]
 
 
-def root_hash(model: str, scope: str, request: Json | None = None) -> BlockHash:
-    """The empty prefix. Prompts share KV only if they start from the same one."""
+def root_hash(
+    model: str,
+    scope: str,
+    request: Json | None = None,
+    adapters: Sequence[tuple[str, float]] | None = None,
+) -> BlockHash:
+    """The empty prefix. Prompts share KV only if they start from the same one.
+
+    `adapters` are those that a worker has loaded. Another server's are not known, so there the
+    request's own spelling stands for them.
+    """
     fields = request or {}
     is_deterministic = fields.get("deterministic") is True
     root = BlockHash(xxh3_128_digest(orjson.dumps([model, scope, is_deterministic])))
-    return link(root, orjson.dumps(fields["lora"])) if fields.get("lora") else root
+    used = fields.get("lora") if adapters is None else [*map(list, in_effect(adapters, fields))]
+    return link(root, orjson.dumps(used)) if used else root
 
 
 def link(parent: BlockHash, content: bytes) -> BlockHash:

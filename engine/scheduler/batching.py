@@ -8,6 +8,7 @@ import numpy as np
 from engine.cache.pool import Pool
 from engine.protocol.tokens import Run, Tokens
 from engine.scheduler import admission, chunks
+from engine.scheduler.adapter_turns import AdapterTurns
 from engine.scheduler.job import Job
 from engine.scheduler.plan import Batch, size
 from engine.speculation.proposer import Ongoing, Proposer
@@ -34,9 +35,10 @@ class Batcher:
         self._limits = limits
         self._proposer = proposer
         self._speed = chunks.PrefillSpeed()
+        self._turns = AdapterTurns()
 
     def decodes(self, running: Sequence[Job]) -> Batch:
-        jobs = [job for job in running if job.is_decoding]
+        jobs = [job for job in self._turns.choose(running) if job.is_decoding]
         if not (jobs and self._proposer):
             return [(job, job.run(1)) for job in jobs]
         room = min(self._limits.batch // 2, self._spare_cells(running)) - len(jobs)
@@ -45,7 +47,7 @@ class Batcher:
 
     def prefills(self, running: Sequence[Job], waiting: Sequence[Job], taken: int = 0) -> Batch:
         limits = self._limits
-        jobs = [job for job in running if not job.restoring and not job.is_decoding]
+        jobs = [job for job in self._turns.choose(running) if not job.is_decoding]
         if not jobs:
             return []
         first, *others = sorted(jobs, key=lambda job: admission.urgency(job, waiting))
@@ -65,6 +67,7 @@ class Batcher:
         return self._with_openings(batch, room, company=len(running))
 
     def observe(self, batch: Sequence[tuple[Job, Run]], seconds: float) -> None:
+        self._turns.observe(seconds)
         is_decode = all(job.is_decoding for job, _ in batch)
         if self._proposer:
             self._proposer.observe([run for _, run in batch], seconds, is_decode=is_decode)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from engine.cache.pool import Slot
 from engine.cache.prefixes import Hit
+from engine.protocol.adapters import Adapters
 from engine.protocol.blocks import BlockHash
 from engine.protocol.tokens import Run, Tokens
 
@@ -41,6 +42,7 @@ class Job:
     prompt: Tokens
     max_tokens: int = 0
     """With none, the job only puts its prompt into the cache."""
+    adapters: Adapters = ()
     choice: int = 0
     may_reuse: bool = True
     has_reader: bool = False

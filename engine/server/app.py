@@ -14,7 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from engine.protocol.drain import Drain
-from engine.protocol.errors import RequestError
+from engine.protocol.errors import Json, RequestError, StartupError
 from engine.protocol.settings import MAX_BODY_BYTES, WorkerSettings
 from engine.protocol.web import json_response
 from engine.server.embeddings import Embeddings
@@ -52,7 +52,9 @@ async def serve(settings: WorkerSettings, until: asyncio.Event) -> None:
 @asynccontextmanager
 async def _routes(loaded: Loaded, requests: Drain) -> AsyncIterator[list[web.RouteDef]]:
     if loaded.model.is_embedding:
-        yield Embeddings(loaded).routes()
+        if loaded.settings.lora:
+            raise StartupError(f"{loaded.settings.name}: only a chat model can have LoRA adapters.")
+        yield [*Embeddings(loaded).routes(), _adapter_route([])]
         return
     feed = Feed()
     # One thread computes, from the first probe on. A second would get OpenMP threads of its own,
@@ -70,11 +72,19 @@ async def _routes(loaded: Loaded, requests: Drain) -> AsyncIterator[list[web.Rou
             *Generation(worker, submitter, requests).routes(),
             *Inspection(worker, submitter).routes(),
             web.get("/cache/events", feed.serve),
+            _adapter_route(worker.adapters.listing),
         ]
     finally:
         worker.loop.stop()
         await decoding
         feeding.cancel()
+
+
+def _adapter_route(listing: list[Json]) -> web.RouteDef:
+    async def answer(_: web.Request) -> web.Response:
+        return json_response(listing)
+
+    return web.get("/lora-adapters", answer)
 
 
 def _or_die(run: Callable[[], None]) -> None:

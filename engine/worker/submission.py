@@ -9,6 +9,7 @@ from engine.chat.infill import InfillRequest, infill_prompt
 from engine.chat.renderer import Renderer
 from engine.core import Task
 from engine.llama.model import Model
+from engine.protocol.adapters import in_effect
 from engine.protocol.blocks import root_hash
 from engine.protocol.errors import ContextOverflowError, Json, RequestError
 from engine.protocol.options import MAX_CHOICES, GenerationOptions
@@ -27,7 +28,9 @@ MODEL_DEFAULTS = {
     "penalty_repeat": "repeat_penalty",
     "sequence": "samplers",
 } | {name: name for name in ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold")}
-UNSUPPORTED = ("lora", "echo", "suffix")
+UNSUPPORTED = ("echo", "suffix")
+# llama.cpp adds adapters up in the order of their addresses' hashes, which is fixed only for two.
+MOST_DETERMINISTIC_ADAPTERS = 2
 FIRST_CHECKPOINT_TOKENS = 32
 MOST_TOKENS_BETWEEN_CHECKPOINTS = 4096
 
@@ -101,7 +104,10 @@ class Submitter:
             return None
         if common_prefix(tokens, job.tokens) >= len(job.tokens) - 1 or len(tokens) >= self._context:
             return None
-        return Job(job.root, tokens, is_background=True, checkpoints=self._checkpoints(tokens))
+        checkpoints = self._checkpoints(tokens)
+        return Job(
+            job.root, tokens, adapters=job.adapters, is_background=True, checkpoints=checkpoints
+        )
 
     def _for_prompts(
         self,
@@ -128,11 +134,17 @@ class Submitter:
     def _job(self, prompt: Tokens, body: Json, options: GenerationOptions, scope: str) -> Job:
         if not len(prompt):
             raise RequestError("prompt: is empty", param="prompt")
+        loaded = self._worker.adapters.defaults
+        adapters = in_effect(loaded, body)
+        if options.deterministic and len(adapters) > MOST_DETERMINISTIC_ADAPTERS:
+            message = f"deterministic: at most {MOST_DETERMINISTIC_ADAPTERS} adapters at once"
+            raise RequestError(message, param="deterministic")
         return Job(
-            root_hash(self._worker.identity, scope, body),
+            root_hash(self._worker.identity, scope, body, loaded),
             prompt,
             # Past the limit, a reply that never ends would never be stopped by the context.
             options.max_tokens if options.max_tokens >= 0 else self._context,
+            adapters=adapters,
             may_reuse=options.cache_prompt,
             has_reader=options.stream,
             is_deterministic=options.deterministic,
@@ -185,7 +197,9 @@ class Submitter:
         for position in sorted({*boundaries, *range(longest, len(prompt), longest)}):
             if position >= next_allowed:
                 chosen.add(position)
-                next_allowed = position + max(FIRST_CHECKPOINT_TOKENS, spacing)
+                # Without blocks, each checkpoint also costs a snapshot of all that is before it.
+                gap = spacing if footprint.has_blocks else position
+                next_allowed = position + max(FIRST_CHECKPOINT_TOKENS, gap)
         return frozenset(chosen)
 
     def _options(self, body: Json) -> GenerationOptions:

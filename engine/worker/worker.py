@@ -1,7 +1,12 @@
 """Puts the engine together around a loaded model."""
 
+from dataclasses import replace
+
+from engine.cache.mover import KvMover
 from engine.cache.pool import Pool
 from engine.cache.prefixes import PrefixCache
+from engine.cache.snapshot_mover import SnapshotMover
+from engine.cache.snapshots import SnapshotCache
 from engine.cache.stores.disk import DiskStore
 from engine.cache.stores.ram import RamStore
 from engine.cache.stores.store import BlockStore
@@ -20,16 +25,20 @@ from engine.scheduler.job import Job
 from engine.scheduler.scheduler import Scheduler, Totals
 from engine.speculation.proposer import Proposer
 from engine.worker import sizing
+from engine.worker.adapters import LoadedAdapters
 from engine.worker.footprint import measure
 from engine.worker.identity import identity
 from engine.worker.loading import Loaded
 from engine.worker.loop import DecodeLoop
+
+UNSHARED_SLOTS = 4  # fixed, since saved states fit no other number
 
 
 class Worker:
     def __init__(self, loaded: Loaded, publish: Publish) -> None:
         settings, model = loaded.settings, loaded.model
         self.loaded = loaded
+        self.adapters = LoadedAdapters(model, settings)
         self.footprint = measure(model, settings)
         gpu_memory = loaded.gpu_memory() if loaded.gpu_memory else None
         sizes, context = self._allocate(gpu_memory)
@@ -44,24 +53,36 @@ class Worker:
             library.build(),
             *settings.kv_values(),
             self._fewest_cells,
+            *([] if self.footprint.shares_cells else [sizes.slots]),
         )
 
         self.tiers = Tiers(_open_stores(settings, publish))
         self.totals = Totals()
         self._limits = Limits(sizes.context, sizes.batch, on_gpu=gpu_memory is not None)
         self.pool = Pool(sizes.slots, sizes.pool)
-        self._cache = PrefixCache(self.pool, self.tiers, publish, is_stateful=self.is_stateful)
+        self._cache = self._open_cache(self.pool, publish)
         can_draft = settings.draft and not model.is_recurrent  # which cannot take a guess back
         proposer = Proposer(on_gpu=self._limits.on_gpu) if can_draft else None
         scheduler = Scheduler(self._cache, self._limits, self.totals, proposer)
-        core = EngineCore(scheduler, context, self.tiers)
-        self.loop = DecodeLoop(core, self.tiers, self._open_deterministic)
+        self.loop = DecodeLoop(self.core(scheduler, context), self.tiers, self._open_deterministic)
+
+    def core(self, scheduler: Scheduler, context: Context) -> EngineCore:
+        mover = (
+            KvMover(context, self.tiers)
+            if self.footprint.has_blocks
+            else SnapshotMover(context, self.tiers, shares_cells=self.footprint.shares_cells)
+        )
+        return EngineCore(scheduler, context, mover, self.adapters.weights)
+
+    def _open_cache(self, pool: Pool, publish: Publish) -> PrefixCache:
+        kind = PrefixCache if self.footprint.has_blocks else SnapshotCache
+        return kind(pool, self.tiers, publish, is_stateful=self.is_stateful)
 
     def _allocate(self, gpu_memory: int | None) -> tuple[sizing.Sizes, Context]:
         """Without flash attention, which llama.cpp may turn off, a pool needs far more scratch."""
         settings = self.loaded.settings
         while True:
-            sizes = sizing.fit(settings, self.loaded.model, self.footprint, gpu_memory)
+            sizes = self._fit(gpu_memory)
             try:
                 return sizes, self.loaded.context(
                     cells=sizes.cells, sequences=sizes.slots, batch=sizes.batch
@@ -71,24 +92,36 @@ class Worker:
                     raise
                 gpu_memory //= 2
 
+    def _fit(self, gpu_memory: int | None) -> sizing.Sizes:
+        settings, model, footprint = self.loaded.settings, self.loaded.model, self.footprint
+        if footprint.shares_cells:
+            return sizing.fit(settings, model, footprint, gpu_memory)
+        # Every sequence id gets all the cells that we ask for, so we ask for one context's worth.
+        slots = settings.slots or UNSHARED_SLOTS
+        wide = replace(footprint, cell_bytes=footprint.cell_bytes * (slots + 1))
+        one_slot = settings.kv_tokens and min(
+            settings.ctx or settings.kv_tokens, settings.kv_tokens
+        )
+        update = {"slots": slots, "kv_tokens": one_slot}
+        sizes = sizing.fit(settings.model_copy(update=update), model, wide, gpu_memory)
+        return replace(sizes, pool=slots * sizes.context, cells=sizes.context + BLOCK_TOKENS)
+
     def _open_deterministic(self, job: Job) -> EngineCore:
         needed = min(self.sizes.context, len(job.tokens) + job.max_tokens) + BLOCK_TOKENS
         cells = max(needed, self._fewest_cells)
-        if (
-            not self.loaded.gpu_memory
-            and cells * self.footprint.cell_bytes > machine.available_memory()
-        ):
+        size = cells * self.footprint.cell_bytes * (1 if self.footprint.shares_cells else 2)
+        if not self.loaded.gpu_memory and size > machine.available_memory():
             raise LlamaError("set a lower max_tokens")  # the kernel would kill us, not refuse
         context = self.loaded.context(cells=cells, sequences=1, batch=BLOCK_TOKENS)
         pool = Pool(slots=1, capacity=self.sizes.context)
-        cache = PrefixCache(pool, self.tiers, lambda _: None, is_stateful=self.is_stateful)
-        scheduler = DeterministicScheduler(cache, self._limits, self.totals)
-        return EngineCore(scheduler, context, self.tiers)
+        cache = self._open_cache(pool, lambda _: None)
+        return self.core(DeterministicScheduler(cache, self._limits, self.totals), context)
 
     def describe(self) -> Json:
         """What the gateway needs to know beyond llama-server's `/props`."""
         return {store.name: store.shared_as for store in self.tiers.stores if store.shared_as} | {
             "identity": self.identity,
+            "adapters": [*map(list, self.adapters.defaults)],
             "kv_tokens": self.sizes.pool,
             "kv_bytes": self.sizes.pool * self.footprint.cell_bytes
             + self.sizes.slots * self.footprint.state_bytes,

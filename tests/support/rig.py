@@ -112,6 +112,7 @@ class Rig:
             return 0.0
         tokens, replies = np.array(request.tokens[:-1], np.int32), len(request.pieces)
         cold = self.loaded.context(cells=len(tokens) + 64, sequences=1, batch=len(tokens) + 64)
+        cold.use_adapters(self.worker.adapters.weights(request.job.adapters))
         rows = [log_softmax(row) for row in cold.decode([Run(0, 0, tokens, replies)])]
         cold.close()
         return max(

@@ -117,6 +117,9 @@ class Catalog:
             [(stamp, TURNOVERS_PER_DOUBLING, key) for key in keys],
         )
 
+    def demote(self, key: BlockHash) -> None:
+        self._sql("UPDATE entries SET worth = 0 WHERE key = ?", (key,))
+
     def admit(
         self, entry: Entry, size: int, conversation_tokens: int, budget: int
     ) -> list[BlockHash] | None:

@@ -93,6 +93,9 @@ class DiskStore(BlockStore):
     def touch(self, keys: list[BlockHash], conversation_tokens: int) -> None:
         self._writer.submit(self._change, lambda catalog: catalog.touch(keys, conversation_tokens))
 
+    def demote(self, checkpoint: Entry) -> None:
+        self._writer.submit(self._change, lambda catalog: catalog.demote(checkpoint.key))
+
     def discard(self, entry: Entry) -> None:
         def remove(catalog: Catalog) -> None:
             catalog.remove([entry.key])

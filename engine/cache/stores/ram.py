@@ -43,6 +43,9 @@ class RamStore(BlockStore):
     def touch(self, keys: list[BlockHash], conversation_tokens: int) -> None:
         self._catalog.touch(keys, conversation_tokens)
 
+    def demote(self, checkpoint: Entry) -> None:
+        self._catalog.demote(checkpoint.key)
+
     def discard(self, entry: Entry) -> None:
         if entry.key in self._blobs:
             self._catalog.remove([entry.key])

@@ -34,6 +34,10 @@ class BlockStore(ABC):
     def touch(self, keys: list[BlockHash], conversation_tokens: int) -> None: ...
 
     @abstractmethod
+    def demote(self, checkpoint: Entry) -> None:
+        """Have it leave first, unless it is used again."""
+
+    @abstractmethod
     def discard(self, entry: Entry) -> None: ...
 
     def in_memory(self, entry: Entry) -> bytes | None:

@@ -3,7 +3,6 @@
 import random
 from dataclasses import replace
 
-from engine.core import EngineCore
 from engine.scheduler.scheduler import Scheduler
 from engine.speculation.ngrams import Draftable, Drafter, Guess
 from engine.speculation.proposer import Proposer
@@ -47,7 +46,7 @@ def test_drafts_and_filler_beside_prompts_change_no_logits(start):
     rig, chance = start(), random.Random(0)
     cache, limits = rig.core.scheduler.cache, replace(rig.core.scheduler.limits, on_gpu=True)
     scheduler = Scheduler(cache, limits, rig.worker.totals, Proposer(on_gpu=True))
-    rig.core = EngineCore(scheduler, rig.core.context, rig.worker.tiers)
+    rig.core = rig.worker.core(scheduler, rig.core.context)
     requests = []
     for seed in range(3):
         prompt = letters(chance, 30) * 6
