@@ -1,7 +1,7 @@
 """Writes a tiny random-weight chat model for each architecture that llama.cpp knows.
 
 llama.cpp's own `test-llama-archs` writes the weights. Each model then gets an ASCII tokenizer, a
-chat template, a longer context and unit norms, so that its logits depend on the whole prompt.
+chat template, a longer context, and norms and scales of one. Its logits then depend on the prompt.
 """
 
 import itertools
@@ -77,6 +77,8 @@ def _make_chat_model(raw: Path, target: Path) -> None:
         if "norm" in tensor.name and tensor.name.endswith(".weight"):
             # Gemma 4 does not scale its attention, so unit queries would make it chaotic.
             data[...] = 0.1 if architecture == "gemma4" and "attn_q_norm" in tensor.name else 1
+        elif tensor.name.endswith("scale"):
+            data[...] = 1
         out.add_tensor(tensor.name, data, raw_dtype=tensor.tensor_type)
     out.write_header_to_file()
     out.write_kv_data_to_file()

@@ -65,9 +65,9 @@ class Return(NamedTuple):
         return self.reused >= LEAST_REUSED and self.error < TOLERANCE
 
 
-def ask_llama_server(model: Path, program: Path) -> Reference | None:
+def ask_llama_server(model: Path, program: Path, *more: object) -> Reference | None:
     """None if it cannot chat with this model."""
-    flags = ("--ctx-size", CONTEXT, "--parallel", 1, "--threads", 1, "--no-warmup")
+    flags = ("--ctx-size", CONTEXT, "--parallel", 1, "--threads", 1, "--no-warmup", *more)
     try:
         with servers.llama_server(model, *flags, program=program) as server:
             trained = json.loads(server.get("/v1/models"))["data"][0]["meta"]["n_ctx_train"]
@@ -169,13 +169,22 @@ def _gap(expected: Logprobs, found: Logprobs) -> float:
     return max(gaps)
 
 
+def _check(model: Path, reference: Reference) -> tuple[bool, str]:
+    """In a process of its own, since llama.cpp aborts on what it does not support."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+        outcome = process.submit(ask_engine, model, reference)
+    if error := outcome.exception():
+        return False, repr(error)
+    returns = outcome.result().values()
+    cells = [f"{one.reused:6.0%} {one.error:7.4f}" for one in returns]
+    return all(one.passes for one in returns), " ".join([*cells, f"{reference.signal:7.4f}"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("regex", nargs="?", default=".", help="only these architectures")
     pattern, program = parser.parse_args().regex, tools.matching_llama_server()
-    # A process for each model, since llama.cpp aborts on what it does not support.
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["engine.worker.submission", "bench.servers", "gguf"])
+    multiprocessing.set_forkserver_preload(["engine.worker.submission", "bench.servers", "gguf"])
     checked, failed = 0, []
     print(f"{'':24}", *(f"{place:>6} {'error':>7}" for place in PLACES), " signal")
     with tempfile.TemporaryDirectory() as folder:
@@ -185,15 +194,13 @@ def main() -> None:
                 print("llama-server cannot chat with it")
                 continue
             checked += 1
-            with ProcessPoolExecutor(1, processes) as process:
-                outcome = process.submit(ask_engine, model, reference)
-            if error := outcome.exception():
-                passes, cells = False, [repr(error)]
-            else:
-                returns = outcome.result().values()
-                passes = all(one.passes for one in returns)
-                cells = [f"{one.reused:6.0%} {one.error:7.4f}" for one in returns]
-            print(*cells, f"{reference.signal:7.4f}", *([] if passes else ["FAILED"]))
+            passes, row = _check(model, reference)
+            # llama-server's answer is wrong if it gives another one token by token.
+            stepwise = None if passes else ask_llama_server(model, program, "--ubatch-size", 1)
+            if stepwise and _gap(stepwise.answer, reference.answer) >= TOLERANCE:
+                passes, row = _check(model, stepwise)
+                row += "  against --ubatch-size 1, since llama-server differs from itself"
+            print(row + "  FAILED" * (not passes))
             failed += [] if passes else [model.stem]
     print(f"{checked - len(failed)} of {checked} models pass.", *failed)
     sys.exit(bool(failed) or not checked)

@@ -3,6 +3,7 @@
 import ctypes
 import time
 from collections.abc import Sequence
+from itertools import accumulate
 
 import llama_cpp as llama
 import numpy as np
@@ -17,6 +18,8 @@ from engine.protocol.tokens import Logits, Run
 WHOLE_STATE = 0
 PARTIAL_STATE = 1  # only what cannot be cut into blocks: window layers and recurrent state
 STATE_HEADER_BYTES = 8
+# Given several, llama.cpp's graph writes their recurrent states over other sequences', or aborts.
+ONE_SEQUENCE_A_BATCH = ("plamo2",)
 
 
 class LlamaError(Exception):
@@ -39,7 +42,11 @@ class Context:
         self._scratch = sequences
         self._batch = _Batch(batch, sequences)
         self._empty_state = self._export(self._scratch, PARTIAL_STATE)
+        self._splits_batches = model.metadata("general.architecture") in ONE_SEQUENCE_A_BATCH
+        self.has_memory = bool(self._memory)
         self.seconds_computing = 0.0
+        self.asks_for_every_row = False
+        """Set this for a model that gives a batch's first rows of logits, whichever it is asked."""
 
     def close(self) -> None:
         llama.llama_free(self._handle)
@@ -53,6 +60,19 @@ class Context:
 
     def decode(self, runs: Sequence[Run]) -> list[Logits]:
         """Compute the runs. Returns a row of logits for each output, valid until the next call."""
+        if self._splits_batches and len(runs) > 1:
+            return [row.copy() for run in runs for row in self.decode([run])]
+        if not (self.asks_for_every_row and any(run.outputs for run in runs)):
+            return self._decode(runs)
+        rows = self._decode([run._replace(outputs=len(run.tokens)) for run in runs])
+        ends = accumulate(len(run.tokens) for run in runs)
+        return [
+            rows[n]
+            for run, end in zip(runs, ends, strict=True)
+            for n in range(end - run.outputs, end)
+        ]
+
+    def _decode(self, runs: Sequence[Run]) -> list[Logits]:
         self._compute(runs)
         outputs = sum(run.outputs for run in runs)
         if not outputs:

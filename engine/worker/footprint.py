@@ -3,8 +3,11 @@
 from contextlib import closing
 from dataclasses import dataclass
 
+import numpy as np
+
 from engine.llama.context import Context
 from engine.llama.model import Model
+from engine.protocol.errors import StartupError
 from engine.protocol.settings import WorkerSettings
 from engine.protocol.tokens import Run, as_tokens
 
@@ -23,6 +26,8 @@ class Footprint:
     shares_cells: bool = True
     """Otherwise each sequence id has all of a context's cells, and a state fits only a context
     with as many ids."""
+    picks_rows: bool = True
+    """Otherwise llama.cpp's graph of this model ignores which tokens are to get logits."""
 
 
 def measure(model: Model, settings: WorkerSettings) -> Footprint:
@@ -34,26 +39,41 @@ def measure(model: Model, settings: WorkerSettings) -> Footprint:
         )
 
     with open_probe(1) as probe:
+        if not probe.has_memory:
+            raise StartupError(
+                f"{settings.name} cannot chat: it does not write one token after another. "
+                "It may be a diffusion model, or an encoder."
+            )
         empty = len(probe.export_sequence(0))
-        probe.decode([Run(0, 0, as_tokens([0]), 1)])
+        picks_rows = _picks_rows(probe)
         has_blocks = probe.has_blocks(0)
         probe.clear(0)
         if has_blocks:
-            return _with_blocks(probe, model)
+            return Footprint(*_with_blocks(probe, model), picks_rows=picks_rows)
         cell_bytes, state_bytes = _whole_sequences(probe, model)
     with open_probe(2) as wider:
         shares_cells = len(wider.export_sequence(0)) == empty
-    return Footprint(cell_bytes, state_bytes, has_blocks=False, shares_cells=shares_cells)
+    return Footprint(cell_bytes, state_bytes, has_blocks, shares_cells, picks_rows)
 
 
-def _with_blocks(probe: Context, model: Model) -> Footprint:
+def _picks_rows(probe: Context) -> bool:
+    """Leaves two tokens in the probe."""
+    tokens = as_tokens([0, 1])
+    first, second = map(np.copy, probe.decode([Run(0, 0, tokens, 2)]))
+    probe.clear(0)
+    [last] = probe.decode([Run(0, 0, tokens, 1)])
+    # A graph that picks none does the same work both times, so the wrong row is an exact copy.
+    return np.array_equal(last, second) or not np.array_equal(last, first)
+
+
+def _with_blocks(probe: Context, model: Model) -> tuple[int, int]:
     blocks, states = [], [len(probe.export_state(0))]
     for position in range(2):
         probe.decode([Run(0, position, as_tokens([0]), 1)])
         blocks.append(len(probe.export_block(0, 0, position + 1)))
         states.append(len(probe.export_state(0)))
     empty, one, two = states
-    return Footprint(blocks[1] - blocks[0], one - empty + (two - one) * model.window)
+    return blocks[1] - blocks[0], one - empty + (two - one) * model.window
 
 
 def _whole_sequences(probe: Context, model: Model) -> tuple[int, int]:

@@ -41,6 +41,7 @@ class Worker:
         self.adapters = LoadedAdapters(model, settings)
         self.footprint = measure(model, settings)
         gpu_memory = loaded.gpu_memory() if loaded.gpu_memory else None
+        self._fewest_cells = 0
         sizes, context = self._allocate(gpu_memory)
         self.sizes = sizes
         self.is_stateful = self.footprint.state_bytes > 0
@@ -66,6 +67,13 @@ class Worker:
         scheduler = Scheduler(self._cache, self._limits, self.totals, proposer)
         self.loop = DecodeLoop(self.core(scheduler, context), self.tiers, self._open_deterministic)
 
+    def context(self, *, cells: int, sequences: int, batch: int) -> Context:
+        """One that computes what the pool's does."""
+        cells = max(cells, self._fewest_cells)
+        context = self.loaded.context(cells=cells, sequences=sequences, batch=batch)
+        context.asks_for_every_row = not self.footprint.picks_rows
+        return context
+
     def core(self, scheduler: Scheduler, context: Context) -> EngineCore:
         mover = (
             KvMover(context, self.tiers)
@@ -84,7 +92,7 @@ class Worker:
         while True:
             sizes = self._fit(gpu_memory)
             try:
-                return sizes, self.loaded.context(
+                return sizes, self.context(
                     cells=sizes.cells, sequences=sizes.slots, batch=sizes.batch
                 )
             except LlamaError:
@@ -112,7 +120,7 @@ class Worker:
         size = cells * self.footprint.cell_bytes * (1 if self.footprint.shares_cells else 2)
         if not self.loaded.gpu_memory and size > machine.available_memory():
             raise LlamaError("set a lower max_tokens")  # the kernel would kill us, not refuse
-        context = self.loaded.context(cells=cells, sequences=1, batch=BLOCK_TOKENS)
+        context = self.context(cells=cells, sequences=1, batch=BLOCK_TOKENS)
         pool = Pool(slots=1, capacity=self.sizes.context)
         cache = self._open_cache(pool, lambda _: None)
         return self.core(DeterministicScheduler(cache, self._limits, self.totals), context)

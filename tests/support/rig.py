@@ -56,8 +56,7 @@ class Rig:
             name="tiny",
             cache_dir=cache_dir,
             threads=1,
-            spare_memory=4096 * MIB,
-            **defaults | overrides,
+            **defaults | {"spare_memory": 4096 * MIB} | overrides,
         )
         self.events = []
         self.is_open = True
@@ -86,6 +85,23 @@ class Rig:
         assert request.finished, request.error
         return request
 
+    def run_in_loop(self, body):
+        """Through the decode loop, which a deterministic request needs. This closes the rig."""
+        (task,) = self.submitter.for_completion(body | {"ignore_eos": True}, "").tasks
+        request = Request(task.job)
+
+        def receive(job, report):
+            request.receive(job, report)
+            if request.finished or request.error:
+                self.worker.loop.stop()
+
+        self.worker.loop.submit([task._replace(report=receive)])
+        self.is_open = False
+        self.worker.loop.run()
+        self.core.context.close()
+        assert request.finished, request.error
+        return request
+
     def drain(self):
         for _ in range(20_000):
             if not self.core.scheduler.is_busy:
@@ -111,7 +127,7 @@ class Rig:
         if not request.pieces:
             return 0.0
         tokens, replies = np.array(request.tokens[:-1], np.int32), len(request.pieces)
-        cold = self.loaded.context(cells=len(tokens) + 64, sequences=1, batch=len(tokens) + 64)
+        cold = self.worker.context(cells=len(tokens) + 64, sequences=1, batch=len(tokens) + 64)
         cold.use_adapters(self.worker.adapters.weights(request.job.adapters))
         rows = [log_softmax(row) for row in cold.decode([Run(0, 0, tokens, replies)])]
         cold.close()

@@ -111,9 +111,14 @@ def write_control_vector(path: Path) -> None:
     _finish(out)
 
 
-def write_adapter(path: Path, rank: int = 8) -> None:
-    """A LoRA for `full` that changes the values in its KV."""
-    out, chance = gguf.GGUFWriter(path, ARCHITECTURES["full"]), np.random.default_rng(0)
+def write_adapter(
+    path: Path, rank: int = 8, seed: int = 0, invocation: tuple[int, ...] = ()
+) -> None:
+    """A LoRA for `full` that changes the values in its KV. With `invocation` tokens, an aLoRA."""
+    out, chance = gguf.GGUFWriter(path, ARCHITECTURES["full"]), np.random.default_rng(seed)
+    if invocation:
+        types = gguf.GGUFValueType
+        out.add_key_value("adapter.alora.invocation_tokens", invocation, types.ARRAY, types.UINT32)
     out.add_type("adapter")
     out.add_string("adapter.type", "lora")
     for layer in range(LAYERS):

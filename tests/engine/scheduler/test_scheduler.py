@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,6 +13,7 @@ from engine.cache.pool import Pool
 from engine.cache.prefixes import PrefixCache
 from engine.cache.stores.ram import RamStore
 from engine.cache.tiers import Tiers, entries
+from engine.protocol.adapters import Scaled
 from engine.protocol.blocks import root_hash
 from engine.protocol.errors import RequestError
 from engine.protocol.tokens import as_tokens
@@ -28,7 +31,10 @@ def next_token(tokens):
 
 
 class StandIn:
-    def __init__(self, slots=4, cells=2048, *, is_stateful=False, on_gpu=False, drafts=False):
+    def __init__(
+        self, slots=4, cells=2048, *, is_stateful=False, on_gpu=False, drafts=False, seconds=0.01
+    ):
+        self.seconds = seconds
         self.tiers, self.totals = Tiers([RamStore(2**24, lambda _: None)]), Totals()
         cache = PrefixCache(Pool(slots, cells), self.tiers, lambda _: None, is_stateful=is_stateful)
         proposer = Proposer(on_gpu=on_gpu) if drafts else None
@@ -47,7 +53,7 @@ class StandIn:
         results = results or Results(
             [self.restore(restore) for _, restore in plan.restores],
             [self.compute(run) for _, run in plan.batch],
-            seconds=0.01,
+            seconds=self.seconds,
         )
         for job, report in [*plan.reports, *self.scheduler.update(plan, results, now=0)]:
             self.reports[job].append(report)
@@ -156,6 +162,45 @@ def test_replies_and_prompts_take_turns_on_a_cpu_and_share_a_batch_on_a_gpu():
 
     assert batches(on_gpu=False) == [["reply"], ["prompt"]] * 2
     assert batches(on_gpu=True) == [["reply", "prompt"]] * 4
+
+
+def adapted(engine, scale, length, max_tokens):
+    return engine.add([scale] * length, max_tokens, adapters=(Scaled("file", scale),))
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_sets_of_adapters_never_share_a_batch_and_get_equal_turns(on_gpu):
+    engine = StandIn(8, on_gpu=on_gpu)
+    jobs = [adapted(engine, scale, 5, 200) for scale in (1, 1, 1, 2, 3)]
+    sets = [{job.adapters for job in jobs_in(engine.step())} for _ in range(300)]
+
+    assert {len(one) for one in sets} == {1}
+    assert all(80 <= len(engine.reply(job)) <= 115 for job in jobs)
+    assert sum(one != other for one, other in pairwise(sets)) < 30
+
+
+def test_a_stream_of_new_sets_of_adapters_starves_no_one():
+    engine = StandIn(8)
+    patient = adapted(engine, 1, 5, 100)
+    for scale in range(2, 400):
+        if len(engine.scheduler.running) < 3:
+            adapted(engine, scale, 5, 10)
+        engine.step()
+
+    assert len(engine.reply(patient)) == 100
+
+
+def test_slow_batches_shorten_a_turn_but_leave_room_for_its_prompts_and_its_replies():
+    engine = StandIn(8, 20_000, seconds=5.0)
+    talkers = [adapted(engine, scale, 5, 1000) for scale in (1, 2)]
+    readers = [adapted(engine, scale + 2, 3000, 1) for scale in (1, 2)]
+    for talker, reader in zip(talkers, readers, strict=True):
+        reader.adapters = talker.adapters
+    for _ in range(16):
+        engine.step()
+
+    assert all(engine.reply(job) for job in talkers)
+    assert all(job.stats.computed for job in readers)
 
 
 def test_a_conversation_is_found_in_the_tiers_though_its_eviction_was_only_just_planned():
