@@ -52,6 +52,9 @@ def test_a_slot_goes_back_to_where_its_reply_began(start, name, slots):
 
     assert [+request.usage.reused for request in again] == [{"pool": 130}] * 2
     assert is_exact(rig, *again)
+    rewound = len(rig.core.context.export_sequence(again[1].usage.slot))
+    fresh = rig.run(again[1].job.prompt.tolist(), "another scope")
+    assert rewound == len(rig.core.context.export_sequence(fresh.usage.slot))  # no stale cells
 
 
 @with_snapshots
