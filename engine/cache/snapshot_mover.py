@@ -77,8 +77,11 @@ class SnapshotMover(KvMover):
         )
 
     def _demote_before(self, last: Entry, blocks: list[Entry]) -> None:
-        """A chat's old snapshots must not push other chats out. Its first has the system prompt."""
+        """A chat's old snapshots must not push other chats out.
+
+        One that is twice as long as the one before it may end a system prompt or a shared document.
+        """
         older = self._tiers.last_checkpoint(blocks, after=0, limit=last.end - 1)
-        if older and self._tiers.last_checkpoint(blocks, after=0, limit=older.end - 1):
+        if older and self._tiers.last_checkpoint(blocks, after=older.end // 2, limit=older.end - 1):
             for store in self._tiers.stores:
                 store.demote(older)

@@ -194,10 +194,11 @@ class Submitter:
         is_chat = bool(boundaries) and boundaries[-1] >= len(prompt) - FIRST_CHECKPOINT_TOKENS
         chosen = {boundaries[-1] if is_chat else len(prompt) - 1}
         next_allowed = FIRST_CHECKPOINT_TOKENS
-        for position in sorted({*boundaries, *range(longest, len(prompt), longest)}):
+        # Without blocks, each checkpoint also costs a snapshot of all that is before it.
+        regular = range(longest, len(prompt), longest) if footprint.has_blocks else ()
+        for position in sorted({*boundaries, *regular}):
             if position >= next_allowed:
                 chosen.add(position)
-                # Without blocks, each checkpoint also costs a snapshot of all that is before it.
                 gap = spacing if footprint.has_blocks else position
                 next_allowed = position + max(FIRST_CHECKPOINT_TOKENS, gap)
         return frozenset(chosen)

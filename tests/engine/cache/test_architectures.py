@@ -145,6 +145,18 @@ def test_a_chat_s_old_snapshots_leave_before_another_chat_does(start):
     assert rig.run(other).usage.cached >= 95
 
 
+def test_a_system_prompt_s_snapshot_outlasts_the_later_ones_of_its_chat(start):
+    chance, rig = random.Random(1), start("qwen4exp", cache_ram=11 * MIB // 2)
+    system = [*letters(chance, 100), TURN_END]
+    history = [*system, *letters(chance, 50)]
+    for _ in range(7):
+        history = rig.run([*history, *letters(chance, 30)], n_predict=0).tokens
+        rig.evict_all()
+
+    assert rig.stores["ram"].evictions
+    assert rig.run([*system, *letters(chance, 50)]).usage.cached >= 100
+
+
 def test_cells_that_are_not_shared_are_counted_for_every_slot(start):
     fitted = {"ctx": None, "kv_tokens": None, "slots": None, "spare_memory": 4 * MIB}
     worker = start("deepseek4", **fitted).worker
