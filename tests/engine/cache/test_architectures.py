@@ -145,16 +145,15 @@ def test_a_chat_s_old_snapshots_leave_before_another_chat_does(start):
     assert rig.run(other).usage.cached >= 95
 
 
-def test_a_system_prompt_s_snapshot_outlasts_the_later_ones_of_its_chat(start):
-    chance, rig = random.Random(1), start("qwen4exp", cache_ram=11 * MIB // 2)
-    system = [*letters(chance, 100), TURN_END]
-    history = [*system, *letters(chance, 50)]
-    for _ in range(7):
-        history = rig.run([*history, *letters(chance, 30)], n_predict=0).tokens
-        rig.evict_all()
+def test_the_snapshots_that_end_long_messages_are_not_given_up_early(start, monkeypatch):
+    chance, rig, demoted = random.Random(1), start("qwen4exp", cache_ram=64 * MIB), []
+    monkeypatch.setattr(RamStore, "demote", lambda _, snapshot: demoted.append(snapshot.end))
+    history = []
+    for length in (50, 150, 180, 210, 240, 270):
+        history += letters(chance, length - len(history))
+        rig.run(history, n_predict=0)
 
-    assert rig.stores["ram"].evictions
-    assert rig.run([*system, *letters(chance, 50)]).usage.cached >= 100
+    assert demoted == [179, 209]  # each is taken before its prompt's last token
 
 
 def test_cells_that_are_not_shared_are_counted_for_every_slot(start):
