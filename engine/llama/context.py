@@ -3,11 +3,13 @@
 import ctypes
 import time
 from collections.abc import Sequence
+from itertools import accumulate
 
 import llama_cpp as llama
 import numpy as np
 
 from engine.llama import library
+from engine.llama.adapters import LoraAdapter
 from engine.llama.model import Model
 from engine.llama.params import context_params
 from engine.protocol.settings import ModelSettings
@@ -16,6 +18,8 @@ from engine.protocol.tokens import Logits, Run
 WHOLE_STATE = 0
 PARTIAL_STATE = 1  # only what cannot be cut into blocks: window layers and recurrent state
 STATE_HEADER_BYTES = 8
+# Given several, llama.cpp's graph writes their recurrent states over other sequences', or aborts.
+ONE_SEQUENCE_A_BATCH = ("plamo2",)
 
 
 class LlamaError(Exception):
@@ -38,13 +42,37 @@ class Context:
         self._scratch = sequences
         self._batch = _Batch(batch, sequences)
         self._empty_state = self._export(self._scratch, PARTIAL_STATE)
+        self._splits_batches = model.metadata("general.architecture") in ONE_SEQUENCE_A_BATCH
+        self.has_memory = bool(self._memory)
         self.seconds_computing = 0.0
+        self.asks_for_every_row = False
+        """Set this for a model that gives a batch's first rows of logits, whichever it is asked."""
 
     def close(self) -> None:
         llama.llama_free(self._handle)
 
+    def use_adapters(self, adapters: Sequence[tuple[LoraAdapter, float]]) -> None:
+        """For the batches from now on, each at its scale. This costs nothing if they are in use."""
+        count = len(adapters)
+        handles = (llama.llama_adapter_lora_p_ctypes * count)(*(one.handle for one, _ in adapters))
+        scales = (ctypes.c_float * count)(*(scale for _, scale in adapters))
+        llama.llama_set_adapters_lora(self._handle, handles, count, scales)
+
     def decode(self, runs: Sequence[Run]) -> list[Logits]:
         """Compute the runs. Returns a row of logits for each output, valid until the next call."""
+        if self._splits_batches and len(runs) > 1:
+            return [row.copy() for run in runs for row in self.decode([run])]
+        if not (self.asks_for_every_row and any(run.outputs for run in runs)):
+            return self._decode(runs)
+        rows = self._decode([run._replace(outputs=len(run.tokens)) for run in runs])
+        ends = accumulate(len(run.tokens) for run in runs)
+        return [
+            rows[n]
+            for run, end in zip(runs, ends, strict=True)
+            for n in range(end - run.outputs, end)
+        ]
+
+    def _decode(self, runs: Sequence[Run]) -> list[Logits]:
         self._compute(runs)
         outputs = sum(run.outputs for run in runs)
         if not outputs:
@@ -79,6 +107,21 @@ class Context:
             self.share(self._scratch, sequence, length)
             self.clear(self._scratch)
 
+    def cut(self, sequence: int, length: int) -> None:
+        """`truncate` for memory without blocks. Some of it obeys only after `load_state`."""
+        if not llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            self.load_state(sequence, self._empty_state)
+            llama.llama_memory_seq_rm(self._memory, sequence, length, -1)
+
+    def has_blocks(self, sequence: int) -> bool:
+        """Whether this sequence, which must not be empty, is saved with its partial state last.
+
+        Memory that is laid out otherwise has an indexer, or compresses its cells. It also aborts
+        the process when asked to share a range, so that cannot be tried.
+        """
+        partial = self._export(sequence, PARTIAL_STATE)[STATE_HEADER_BYTES:]
+        return self.export_sequence(sequence).endswith(partial)
+
     def export_block(self, sequence: int, start: int, end: int) -> bytes:
         """The full-attention cells of a range, with none of the sequence's partial state."""
         self.share(sequence, self._scratch, end, start)
@@ -106,6 +149,12 @@ class Context:
 
     def load_state(self, sequence: int, state: bytes | memoryview) -> bool:
         return self._load(sequence, state, PARTIAL_STATE)
+
+    def export_sequence(self, sequence: int) -> bytes:
+        return bytes(self._export(sequence, WHOLE_STATE))
+
+    def load_sequence(self, sequence: int, state: bytes | memoryview) -> bool:
+        return self._load(sequence, state, WHOLE_STATE)
 
     def _size(self, sequence: int, flags: int) -> int:
         return int(llama.llama_state_seq_get_size_ext(self._handle, sequence, flags))
