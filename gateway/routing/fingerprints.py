@@ -45,7 +45,7 @@ class Fingerprints:
     ) -> Fingerprint:
         if not call.generates:
             return NO_FINGERPRINT
-        root = root_hash(backend.profile.identity, scope, call.body)
+        root = _root(call, backend, scope)
         if outline is None:
             text = [call.body.get(key) for key in ("input_extra", "input_prefix", "prompt")]
             tokens = await _tokens(backend, call.body, scope)
@@ -74,7 +74,7 @@ class Fingerprints:
     def remember(self, call: Call, outline: Outline, backend: Backend, scope: str) -> None:
         """Work out this request's blocks in the background, for the next turn to be found by."""
         if backend.driver.reports_blocks:
-            root = root_hash(backend.profile.identity, scope, call.body)
+            root = _root(call, backend, scope)
             self._homes[link(root, outline.hashes[-1])] = backend.owner
             self._learn(call, outline, len(outline.parts) - 1, backend, scope)
 
@@ -82,7 +82,7 @@ class Fingerprints:
         self, call: Call, outline: Outline, part: int, backend: Backend, scope: str
     ) -> Awaitable[_Known]:
         """The blocks of the request that ended with `part`."""
-        root = root_hash(backend.profile.identity, scope, call.body)
+        root = _root(call, backend, scope)
         key = link(root, outline.hashes[part])
 
         async def learn() -> _Known:
@@ -103,6 +103,11 @@ class Fingerprints:
             self._learning[key] = asyncio.create_task(learn())
             self._learning[key].add_done_callback(lambda _: self._learning.pop(key))
         return asyncio.shield(self._learning[key])
+
+
+def _root(call: Call, backend: Backend, scope: str) -> BlockHash:
+    adapters = backend.profile.props.get("warmslot", {}).get("adapters")
+    return root_hash(backend.profile.identity, scope, call.body, adapters)
 
 
 async def _tokens(backend: Backend, body: Json, scope: str) -> Tokens | None:

@@ -7,7 +7,17 @@ from itertools import combinations
 import pytest
 
 from tests.support import tiny_models
-from tests.support.servers import LOGPROBS, chat, gateway, post, system, text, user
+from tests.support.servers import (
+    LOGPROBS,
+    chat,
+    eventually,
+    gateway,
+    post,
+    records,
+    system,
+    text,
+    user,
+)
 from tests.support.teams import TOLERANCE, cold
 
 KEY = "a-key-for-this-test-only"
@@ -59,6 +69,18 @@ def test_two_adapters_in_concurrent_use_agree_with_llama_server(start, models, a
 
     assert all(a != pytest.approx(b, abs=5 * TOLERANCE) for a, b in combinations(alone, 2))
     assert refused.status_code == 400 and "ids from 0 to 1" in refused.text
+
+
+def test_the_index_knows_a_prompt_by_the_adapters_in_effect(config):
+    messages = [system(text(1, 300)), user("Hello")]
+    defaults = {"lora": [{"id": 1, "scale": 0.5}, {"id": 0, "scale": 1.0}]}
+    with gateway("--config", config) as server:
+        for fields in ({}, defaults, CHOICES[1]):
+            chat(server, messages, **fields)
+        eventually(lambda: len(records(server)) == 3)
+        predicted = [one.get("predicted_tokens", 0) for one in records(server)]
+
+    assert [tokens >= 256 for tokens in predicted] == [False, True, False]
 
 
 def test_a_worker_lists_its_adapters(config):
