@@ -46,8 +46,6 @@ def check(settings: Settings, keyring: Keyring) -> None:
     if 0 < settings.models_max < min(pinned + 1, len(settings.model)):
         raise StartupError(f"models_max leaves no room beside the {pinned} pinned models.")
     served = [name for model in settings.model for name in (model.served_name, *model.alias)]
-    if len({name.lower() for name in served}) < len(served):
-        raise StartupError("Two models have the same name. Give each a `name` in a [[model]].")
     aliases, default = settings.aliases, settings.default_model
     for name in [*aliases.values(), *([default] if default and default not in aliases else [])]:
         # An upstream's models may yet appear.

@@ -3,6 +3,7 @@
 import ctypes
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import llama_cpp as llama
@@ -26,6 +27,18 @@ class LlamaError(Exception):
     """llama.cpp could not allocate or compute."""
 
 
+@dataclass
+class Cores:
+    """The threads that a worker may use right now. They would spin against other busy models'."""
+
+    alone: int
+    busy_models: int = 1
+
+    @property
+    def threads(self) -> int:
+        return max(1, self.alone // self.busy_models)
+
+
 class Context:
     def __init__(
         self, model: Model, settings: ModelSettings, *, cells: int, sequences: int, batch: int
@@ -45,6 +58,8 @@ class Context:
         self._splits_batches = model.metadata("general.architecture") in ONE_SEQUENCE_A_BATCH
         self.has_memory = bool(self._memory)
         self.seconds_computing = 0.0
+        self.cores: Cores | None = None
+        """Without them, it keeps to the threads of its settings."""
         self.asks_for_every_row = False
         """Set this for a model that gives a batch's first rows of logits, whichever it is asked."""
 
@@ -84,6 +99,8 @@ class Context:
 
     def _compute(self, runs: Sequence[Run]) -> None:
         batch = self._batch.fill(runs)
+        if self.cores:
+            llama.llama_set_n_threads(self._handle, self.cores.threads, self.cores.threads)
         started = time.perf_counter()
         status = llama.llama_decode(self._handle, batch)
         llama.llama_synchronize(self._handle)

@@ -16,7 +16,6 @@ from engine.llama import library
 from engine.llama.context import LlamaError
 from engine.llama.model import Model
 from engine.llama.params import context_params
-from engine.protocol.errors import StartupError
 from engine.protocol.machine import Weights
 from engine.protocol.settings import ModelSettings
 
@@ -65,12 +64,3 @@ def cache_bytes(model: Model, settings: ModelSettings, *, cells: int, sequences:
     size = sum(cache for _, _, cache, _ in _entries(OF_CONTEXT, context, 3))
     llama.llama_free(context)
     return size
-
-
-def check_adapters(model: Model, settings: ModelSettings) -> None:
-    """They are freed with the model."""
-    for adapter in settings.lora:
-        if not adapter.path.is_file():
-            raise StartupError(f"The adapter {adapter.path} is not a file.")
-        if not llama.llama_adapter_lora_init(model.handle, bytes(adapter.path)):
-            raise StartupError(f"cannot load the adapter {adapter.path}: {library.take_error()}")

@@ -36,7 +36,7 @@ class Model:
         handle = llama.llama_model_load_from_file(bytes(path), model_params(settings, gpu))
         if not handle:
             raise StartupError(f"cannot load {path}: {library.take_error()}")
-        self.handle = handle
+        self.handle, self.path = handle, path
         self.vocabulary = Vocabulary(handle)
         self.trained_context: int = llama.llama_model_n_ctx_train(handle)
         self.weight_bytes: int = llama.llama_model_size(handle)
@@ -53,7 +53,7 @@ class Model:
         self.rerank_template = self.metadata(f"{key}.rerank")
         self.is_encoder = self._is_encoder()
         """Whether a token sees those after it, so that a text cannot be computed in parts."""
-        pooling = self._pooling(path, settings) if settings else None
+        pooling = self._pooling(settings) if settings else None
         self.is_embedding = pooling is not None
         """Whether it gives vectors or scores, and no text."""
         self.pooling = pooling or Pooling.NONE
@@ -72,34 +72,36 @@ class Model:
     def architecture_value(self, key: str) -> str | None:
         return self.metadata(f"{self.metadata('general.architecture')}.{key}")
 
+    def has_tensor(self, name: str) -> bool:
+        return has_tensor(self.path, int(self.metadata("split.count") or 0) or 1, name)
+
     def _is_encoder(self) -> bool:
         architecture = self.metadata("general.architecture") or ""
         is_known = architecture in ENCODERS or "bert" in architecture
         sees_ahead = is_known or self.architecture_value("attention.causal") == "false"
         return sees_ahead and not llama.llama_model_is_diffusion(self.handle)
 
-    def _pooling(self, path: Path, settings: ModelSettings) -> Pooling | None:
+    def _pooling(self, settings: ModelSettings) -> Pooling | None:
         """None for a chat model. The settings win over the file, and the file over a default."""
         stated = int(self.architecture_value("pooling_type") or Pooling.NONE)
         own = Pooling(stated) if Pooling.NONE < stated <= Pooling.RANK else None
         may_score = self.is_encoder or self.rerank_template
-        if own is None and may_score and self._has_head(path):
+        if own is None and may_score and self._has_head():
             own = Pooling.RANK
         if not (own or self.is_encoder or settings.embeddings or settings.reranking):
             return None
         asked = "rank" if settings.reranking else settings.pooling
         usual = Pooling.MEAN if self.is_encoder else Pooling.LAST
         pooling = Pooling[asked.upper()] if asked else own or usual
-        if pooling == Pooling.RANK and not self._has_head(path):
+        if pooling == Pooling.RANK and not self._has_head():
             self.close()
             raise StartupError(
-                f"{path.name} cannot rerank: it has no classification head, so its scores would be "
-                "noise. Use a reranker's GGUF that has the tensor cls.output.weight."
+                f"{self.path.name} cannot rerank: it has no classification head, so its scores "
+                "would be noise. Use a reranker's GGUF that has the tensor cls.output.weight."
             )
         return pooling
 
-    def _has_head(self, path: Path) -> bool:
+    def _has_head(self) -> bool:
         # Elsewhere `cls` is only the layer before the head, which embedders may have too.
         is_jina = self.metadata("general.architecture") == "jina-bert-v2"
-        shards = int(self.metadata("split.count") or 0) or 1
-        return has_tensor(path, shards, "cls.weight" if is_jina else "cls.output.weight")
+        return self.has_tensor("cls.weight" if is_jina else "cls.output.weight")

@@ -266,10 +266,10 @@ class WorkerSettings(ModelSettings):
     port: int = 0
     key: str | None = None
     number: int = 0
-    """Which of its model's `workers` this is. Those of all `models` divide the machine."""
+    """Which of its model's `workers` this is."""
     workers: int = 1
-    models: int = 1
-    other_weight_bytes: int = 0
+    gpu_budget: int | None = None
+    """For the weights and the caches of all the model's workers. None is the whole of its GPUs."""
     spare_memory: int
     """This worker's share of the RAM that was free before any worker started."""
     cache_ram: int

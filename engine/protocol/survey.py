@@ -12,6 +12,9 @@ class Memory(BaseModel, frozen=True):
 class Survey(BaseModel, frozen=True):
     least: Memory
     """For all its workers: the weights, and the smallest cache that its settings allow."""
+    weights: Memory
+    shares_cores: bool = True
+    """Whether it divides the cores with the other models that are busy."""
     gpu_memory: int
     """All that this machine's cards have."""
     plan: str

@@ -21,13 +21,13 @@ from engine.server.embeddings import Embeddings
 from engine.server.feed import Feed
 from engine.server.generation import Generation
 from engine.server.inspection import Inspection
-from engine.worker.loading import Loaded, load
+from engine.worker.loading import Loaded
 from engine.worker.submission import Submitter
 from engine.worker.worker import Worker
 
 
-async def serve(settings: WorkerSettings, until: asyncio.Event) -> None:
-    loaded, requests = load(settings), Drain()
+async def serve(loaded: Loaded, until: asyncio.Event) -> None:
+    settings, requests = loaded.settings, Drain()
     async with _routes(loaded, requests) as routes:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_guard(settings)])
         app.add_routes([*routes, web.get("/health", _health)])

@@ -49,6 +49,7 @@ class Embeddings:
             sequences=TEXTS_PER_BATCH,
             batch=cells if is_whole else math.ceil(self._batch / SEQUENCES) * SEQUENCES,
         )
+        self._context.cores = loaded.cores
         self._prompts = Prompts(model.vocabulary, "", self._limit)
         self._pairs = Pairs(model, self._limit)
         self._thread = ThreadPoolExecutor(1, "embed")

@@ -1,9 +1,11 @@
 """A worker process. It reads its settings from standard input, and stops when that closes.
 
-Its one line of output is `ready`, or the reason why it could not start.
+Any later line is the number of models that are busy on this machine. Its one line of output is
+`ready`, or the reason why it could not start.
 """
 
 import asyncio
+import os
 import signal
 import sys
 
@@ -13,19 +15,23 @@ from engine.llama.context import LlamaError
 from engine.protocol.errors import StartupError
 from engine.protocol.settings import WorkerSettings
 from engine.server.app import serve
+from engine.worker.loading import load
 
 
 async def _run() -> None:
-    settings = WorkerSettings.model_validate_json(sys.stdin.readline())
+    loaded = load(WorkerSettings.model_validate_json(sys.stdin.readline()))
     stop = asyncio.Event()
     loop = asyncio.get_running_loop()
 
-    def hang_up() -> None:
-        loop.remove_reader(sys.stdin)
-        stop.set()
+    def listen() -> None:
+        if not (said := os.read(sys.stdin.fileno(), 2**16)):
+            loop.remove_reader(sys.stdin)
+            stop.set()
+        elif loaded.cores:
+            loaded.cores.busy_models = int(said.split()[-1])
 
-    loop.add_reader(sys.stdin, hang_up)
-    await serve(settings, stop)
+    loop.add_reader(sys.stdin, listen)
+    await serve(loaded, stop)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine.llama import library, memory
-from engine.llama.context import Context
+from engine.llama.context import Context, Cores
 from engine.llama.model import Model
 from engine.protocol import machine
 from engine.protocol.errors import StartupError
@@ -24,6 +24,8 @@ class Loaded:
     """The bytes still free for this worker, if it runs on a GPU."""
     weights: Memory
     """Of all the model's workers together."""
+    cores: Cores | None
+    """None if its threads were given, or its GPUs do all the work."""
 
     @property
     def trained_context(self) -> int:
@@ -50,18 +52,25 @@ def load(settings: WorkerSettings, host: Machine | None = None) -> Loaded:
     is_on_one = placed.gpu_layers and len(placed.device) == 1
     model = Model(settings.model, placed, gpu=0 if is_on_one else None)
     _check_cache_types(settings, model)
+    is_stretched = (settings.ctx or 0) > model.trained_context and not model.is_embedding
+    if is_stretched and model.has_tensor("position_embd.weight"):
+        raise StartupError(
+            f"--ctx {settings.ctx}: this model knows only {model.trained_context} positions."
+        )
     plan = placement.plan(settings, host, memory.weights(model))
     template = settings.chat_template or settings.template_text
     own = plan.settings.model_copy(update={"chat_template": template})
+    is_flexible = plan.uses_cores and not (settings.threads or settings.threads_batch)
+    cores = Cores(own.threads or 1) if is_flexible else None
     if (planned := plan.gpu_memory) is None:
-        return Loaded(own, model, plan.device, None, plan.weights)
+        return Loaded(own, model, plan.device, None, plan.weights, cores)
 
     def free_memory() -> int:
         """By now the first batch has taken what the driver needs, and others may have started."""
         now = (library.describe(library.device(name)) for name in own.device)
         return planned if own.no_alloc else min(planned, sum(gpu.free_bytes for gpu in now))
 
-    return Loaded(own, model, plan.device, free_memory, plan.weights)
+    return Loaded(own, model, plan.device, free_memory, plan.weights, cores)
 
 
 def _check_cache_types(settings: WorkerSettings, model: Model) -> None:

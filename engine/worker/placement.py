@@ -18,6 +18,7 @@ class Plan:
     device: str
     gpu_memory: int | None
     """The bytes that its GPUs have left for a cache, if it has any."""
+    uses_cores: bool
     weights: Memory
     """Of all the model's workers together."""
 
@@ -36,7 +37,7 @@ def plan(settings: WorkerSettings, machine: Machine, weights: Weights) -> Plan:
             "--no-repack and --mmap."
         )
 
-    cores = max(1, machine.cores // (settings.workers * settings.models))
+    cores = max(1, machine.cores // settings.workers)
     needs_cores = not gpus or _computes_on_cpu(own, weights.layers)
     # If the CPU only looks up embeddings, a team of threads would wait for its slowest member.
     threads = settings.threads or (cores if needs_cores else 1)
@@ -46,12 +47,12 @@ def plan(settings: WorkerSettings, machine: Machine, weights: Weights) -> Plan:
     cpu = [f"CPU, {threads} threads"] * needs_cores
     device = " + ".join([*(gpu.description for gpu in gpus), *cpu])
     if not gpus:
-        return Plan(own, device, None, needed)
+        return Plan(own, device, None, needs_cores, needed)
     neighbours = sum(
         gpus == _own_gpus(settings.model_copy(update={"number": number}), machine)
         for number in range(settings.workers)
     )
-    return Plan(own, device, _room(own, gpus, weights, neighbours), needed)
+    return Plan(own, device, _room(own, gpus, weights, neighbours), needs_cores, needed)
 
 
 def placed(settings: WorkerSettings, machine: Machine) -> WorkerSettings:
@@ -146,7 +147,8 @@ def _room(settings: WorkerSettings, gpus: list[Gpu], weights: Weights, neighbour
     if not any(parts):
         parts = [max(1, gpu.free_bytes) for gpu in gpus]
     shares = [part / sum(parts) for part in parts]
-    rooms = []
+    budget = settings.gpu_budget
+    rooms = [budget / settings.workers - sum(weights.on_gpus.values())] if budget else []
     for number, (gpu, share) in enumerate(zip(gpus, shares, strict=True)):
         held = weights.on_gpus.get(gpu.name, 0)
         if settings.split_mode in ("row", "tensor"):  # one buffer then spans the GPUs
@@ -157,8 +159,7 @@ def _room(settings: WorkerSettings, gpus: list[Gpu], weights: Weights, neighbour
                 f"{size_in_words(whole)}{' for each worker' * (neighbours > 1)}. Keep some on the "
                 "CPU with --n-cpu-moe or --gpu-layers."
             )
-        left = whole - held - share * settings.other_weight_bytes
-        room = min(left / settings.models, gpu.free_bytes - held)
+        room = min(whole, gpu.free_bytes) - held
         kv_share = number == (settings.main_gpu or 0) if settings.split_mode == "row" else share
         if kv_share:
             rooms.append(room / kv_share)

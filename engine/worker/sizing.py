@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.llama.model import Model
 from engine.protocol.blocks import BLOCK_TOKENS
@@ -16,6 +16,7 @@ PLAIN_SLOTS = 64
 # With 32 sequences or more, llama.cpp turns flash attention off if only some layers are on a GPU.
 SPLIT_MODEL_SLOTS = 30
 STATEFUL_SLOTS = (4, 32)
+UNSHARED_SLOTS = 4  # fixed, since saved states fit no other number
 # In RAM, the RAM tier is the same memory and restores in milliseconds, so the pool stays modest.
 CPU_POOL_TOKENS = 32_768
 GPU_POOL_TOKENS = 262_144
@@ -38,6 +39,20 @@ def batch_tokens(on_gpu: bool) -> int:
 
 
 def fit(
+    settings: WorkerSettings, model: Model, footprint: Footprint, gpu_memory: int | None
+) -> Sizes:
+    if footprint.shares_cells:
+        return _fit_one_pool(settings, model, footprint, gpu_memory)
+    # Every sequence id gets all the cells that we ask for, so we ask for one context's worth.
+    slots = settings.slots or UNSHARED_SLOTS
+    wide = replace(footprint, cell_bytes=footprint.cell_bytes * (slots + 1))
+    one_slot = settings.kv_tokens and min(settings.ctx or settings.kv_tokens, settings.kv_tokens)
+    narrow = settings.model_copy(update={"slots": slots, "kv_tokens": one_slot})
+    sizes = _fit_one_pool(narrow, model, wide, gpu_memory)
+    return replace(sizes, pool=slots * sizes.context, cells=sizes.context + BLOCK_TOKENS)
+
+
+def _fit_one_pool(
     settings: WorkerSettings, model: Model, footprint: Footprint, gpu_memory: int | None
 ) -> Sizes:
     on_gpu = gpu_memory is not None

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from engine.chat.renderer import Renderer
 from engine.llama import library, memory
+from engine.llama.adapters import LoraAdapter
 from engine.protocol import machine
 from engine.protocol.errors import StartupError
 from engine.protocol.machine import size_in_words
@@ -23,7 +24,8 @@ def survey(settings: WorkerSettings) -> Survey:
     host = machine.with_gpus([replace(gpu, free_bytes=gpu.total_bytes) for gpu in library.gpus()])
     loaded = load(settings.model_copy(update={"no_alloc": True}), host)
     model, weights = loaded.model, loaded.weights
-    memory.check_adapters(model, settings)
+    for adapter in settings.lora:
+        LoraAdapter(model, adapter.path)
     in_ram, on_gpu = f"{size_in_words(weights.ram)} in RAM", f"{size_in_words(weights.gpu)} on GPUs"
     plan = f"on {loaded.device}. Weights: {f'{on_gpu} and ' * bool(weights.gpu)}{in_ram}."
     if model.is_embedding:
@@ -37,7 +39,13 @@ def survey(settings: WorkerSettings) -> Survey:
         ram=weights.ram + settings.workers * cache.ram,
         gpu=weights.gpu + settings.workers * cache.gpu,
     )
-    return Survey(least=least, gpu_memory=placement.card_memory(host), plan=plan)
+    return Survey(
+        least=least,
+        weights=weights,
+        shares_cores=loaded.cores is not None,
+        gpu_memory=placement.card_memory(host),
+        plan=plan,
+    )
 
 
 def estimate(loaded: Loaded) -> Footprint:

@@ -1,7 +1,5 @@
 """Puts the engine together around a loaded model."""
 
-from dataclasses import replace
-
 from engine.cache.mover import KvMover
 from engine.cache.pool import Pool
 from engine.cache.prefixes import PrefixCache
@@ -31,8 +29,6 @@ from engine.worker.identity import identity
 from engine.worker.loading import Loaded
 from engine.worker.loop import DecodeLoop
 
-UNSHARED_SLOTS = 4  # fixed, since saved states fit no other number
-
 
 class Worker:
     def __init__(self, loaded: Loaded, publish: Publish) -> None:
@@ -43,7 +39,7 @@ class Worker:
         gpu_memory = loaded.gpu_memory() if loaded.gpu_memory else None
         self._fewest_cells = 0
         sizes, context = self._allocate(gpu_memory)
-        self.sizes = sizes
+        self.sizes, context.cores = sizes, loaded.cores
         self.is_stateful = self.footprint.state_bytes > 0
         # Some models switch to other position frequencies in a context past their original one.
         original = int(model.architecture_value("rope.scaling.original_context_length") or 0)
@@ -90,7 +86,7 @@ class Worker:
         """Without flash attention, which llama.cpp may turn off, a pool needs far more scratch."""
         settings = self.loaded.settings
         while True:
-            sizes = self._fit(gpu_memory)
+            sizes = sizing.fit(settings, self.loaded.model, self.footprint, gpu_memory)
             try:
                 return sizes, self.context(
                     cells=sizes.cells, sequences=sizes.slots, batch=sizes.batch
@@ -99,20 +95,6 @@ class Worker:
                 if gpu_memory is None or settings.ctx or settings.kv_tokens:
                     raise
                 gpu_memory //= 2
-
-    def _fit(self, gpu_memory: int | None) -> sizing.Sizes:
-        settings, model, footprint = self.loaded.settings, self.loaded.model, self.footprint
-        if footprint.shares_cells:
-            return sizing.fit(settings, model, footprint, gpu_memory)
-        # Every sequence id gets all the cells that we ask for, so we ask for one context's worth.
-        slots = settings.slots or UNSHARED_SLOTS
-        wide = replace(footprint, cell_bytes=footprint.cell_bytes * (slots + 1))
-        one_slot = settings.kv_tokens and min(
-            settings.ctx or settings.kv_tokens, settings.kv_tokens
-        )
-        update = {"slots": slots, "kv_tokens": one_slot}
-        sizes = sizing.fit(settings.model_copy(update=update), model, wide, gpu_memory)
-        return replace(sizes, pool=slots * sizes.context, cells=sizes.context + BLOCK_TOKENS)
 
     def _open_deterministic(self, job: Job) -> EngineCore:
         needed = min(self.sizes.context, len(job.tokens) + job.max_tokens) + BLOCK_TOKENS

@@ -33,6 +33,8 @@ async def doctor(arguments: argparse.Namespace) -> None:
         raise StartupError("Nothing to test: give an --upstream, a --model or --redis.")
     if settings.model or settings.upstream:
         check(settings, Keyring(settings, arguments.config))
+    if settings.notice:
+        print(settings.notice)
     for file in settings.warm:
         read_prompts(file)
     problems = await _survey_models(settings, arguments.config and arguments.config.parent)

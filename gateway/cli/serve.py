@@ -79,6 +79,8 @@ async def worker(arguments: argparse.Namespace) -> None:
     if settings.api_key is None:
         raise StartupError("A worker needs --api-key, which the gateway gives as --upstream-key.")
     _listen(settings).close()
+    if settings.notice:
+        print(settings.notice, file=sys.stderr)
     model = settings.local_models()[0].model_copy(update={"workers": 1})
     launcher = WorkerLauncher(model, settings, count())
     [supervisor] = launcher.supervisors

@@ -6,7 +6,7 @@ from gateway.backends.local.workers import WorkerSupervisor
 
 
 def summary(gateway: Gateway, port: int) -> str:
-    lines = []
+    lines = [*filter(None, [gateway.settings.notice])]
     for endpoint in gateway.fleet.endpoints:
         if endpoint.problem:
             lines.append(f"{endpoint.name}: down ({endpoint.problem}); it joins when it answers")

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Collection
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 import platformdirs
@@ -22,7 +23,7 @@ from pydantic import (
 )
 from yarl import URL
 
-from engine.models.names import display_name
+from engine.models.names import display_name, model_stem
 from engine.protocol.errors import Json, StartupError
 from engine.protocol.settings import ModelSettings
 from engine.protocol.values import (
@@ -40,6 +41,8 @@ from gateway.config.paths import read_text
 from gateway.config.spellings import Name, names
 
 DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*([smhd]?)", re.IGNORECASE)
+# Or a comment, or a backslash that ends a line. shlex would take the `#` of `a#b` for a comment.
+QUOTED_OR_NO_WORD = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|\\\S)|(?<!\S)#.*|\\[ \t\r]*\n""")
 TEMPLATE_SETTINGS = {"chat_template_file", "template_text"}
 SOURCE_FLAGS = ["-m", "-hf", "-hfr", "--hf-repo", "-mu", "--model-url"]
 
@@ -48,8 +51,7 @@ def _words(value: Any) -> Any:
     """As a shell would split a command that is typed over several lines. Nothing is expanded."""
     if not isinstance(value, str):
         return value
-    lines = (line for line in value.splitlines() if not line.lstrip().startswith("#"))
-    return shlex.split(" ".join(line.rstrip().removesuffix("\\") for line in lines))
+    return shlex.split(QUOTED_OR_NO_WORD.sub(lambda found: found[1] or " ", value))
 
 
 def _seconds(value: Any) -> float:
@@ -163,7 +165,9 @@ class LocalModel(Section, ServedSettings):
 
     @property
     def served_name(self) -> str:
-        return self.name or display_name(self.source or "")
+        with suppress(StartupError):  # a missing file is that model's own failure, when it loads
+            return self.name or display_name(self.source or "")
+        return model_stem(PurePath(self.source or ""))
 
     def named(self, names: list[str], hf_file: str | None) -> Self:
         """With more names, and a `source` that says all there is to fetch."""
@@ -258,9 +262,7 @@ class Settings(Section, ServedSettings):
     def _models_can_run(self) -> Self:
         taken: set[str] = set()
         for model in self.local_models():
-            own, name = set(model.alias), model.source
-            with suppress(StartupError):  # a missing file is that model's own failure
-                own.add(name := model.served_name)
+            own = {name := model.served_name, *model.alias}
             if twice := own & taken:
                 raise ValueError(
                     f"Two models have the same name or alias, '{min(twice)}'. Give one of them "

@@ -34,6 +34,7 @@ class Inspection:
             web.post("/v1/chat/completions/input_tokens", self.input_tokens),
             web.post("/chat/completions/input_tokens", self.input_tokens),
             web.get("/props", self.props),
+            web.get("/lora-adapters", self.adapters),
             web.get("/slots", self.slots),
         ]
 
@@ -73,6 +74,12 @@ class Inspection:
             key: value for key, value in props.items() if key not in ("warmslot", "media_marker")
         }
         return json_response(public | {"total_slots": sum(b.profile.slots for b in backends)})
+
+    async def adapters(self, request: web.Request) -> web.Response:
+        user, model = request[USER], request.query.get("model")
+        async with self._registry.loaded(user, Call(calls.CHAT, {"model": model})):
+            backends = self._backends(user, model)
+            return json_response(await ask_any(backends, lambda one: one.get(request.path)))
 
     async def slots(self, request: web.Request) -> web.Response:
         require_admin(request)

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bench.servers import patched, warmslot
+from engine.protocol import machine
 from gateway.backends.local import residency
 from gateway.http import responder
 from tests.support.in_process import gateway_in_process
@@ -98,6 +100,40 @@ def test_a_swap_cuts_no_stream_starves_nobody_and_keeps_waiting_streams_alive(mo
         for asker in askers:
             asker.result()
         assert http.get(server.url + "/health").json()["status"] == "ok"
+
+
+def test_models_that_do_not_fit_together_take_turns_without_being_told(models, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 250 * 2**20)
+    sizes = {"old": "96k", "recent": "96k", "small": "2k", "new": "96k"}
+    tables = [{"name": n, "source": str(models["full"]), "ctx": ctx} for n, ctx in sizes.items()]
+    with gateway_in_process(model=tables) as server:
+        for name in sizes:
+            chat(server, HI, model=name)
+        listed = http.get(server.url + "/v1/models").json()["data"]
+    assert [model["status"]["value"] for model in listed] == ["unloaded", *["loaded"] * 3]
+
+
+def test_models_divide_the_cores_only_while_both_are_busy(models, tmp_path):
+    log = tmp_path / "threads"
+    spying = f"""import sys
+if sys.orig_argv[-1] == "engine":
+    import llama_cpp, engine.protocol.machine as machine
+    machine.usable_cores = lambda: 6
+    llama_cpp.llama_set_n_threads = lambda _, count, __: print(count, file=open("{log}", "a"))
+    import engine.llama.params as params
+    real, one = params.context_params, dict(threads=1)
+    params.context_params = lambda own, **sizes: real(own.model_copy(update=one), **sizes)
+"""
+
+    def settles_on(threads):
+        return eventually(lambda: log.exists() and log.read_text().split()[-50:] == [threads] * 50)
+
+    flags = ("--model", models["full"], "--model", models["window"], "--cache-dir", tmp_path)
+    with patched(spying), warmslot(*flags) as server, talking(server, model="full"):
+        settles_on("6")
+        with talking(server, model="window"):
+            settles_on("3")
+        settles_on("6")
 
 
 def test_the_doctor_shows_each_plan_and_fails_where_serve_would(models, config, tmp_path):

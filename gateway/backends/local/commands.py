@@ -116,7 +116,8 @@ class CommandLauncher(Launcher):
             if not (self._folder / file).exists():
                 raise StartupError(f"Its command names {file}, which was not found.")
         plan = f"run as {shlex.join(self._words('PORT', 'FOLDER'))}"
-        return Survey(least=Memory(ram=self.weight_bytes()), gpu_memory=0, plan=plan)
+        weights = Memory(ram=self.weight_bytes())
+        return Survey(least=weights, weights=weights, gpu_memory=0, plan=plan)
 
     def configure(self, grant: Grant) -> None:
         [supervisor] = self.supervisors

@@ -27,8 +27,8 @@ class Grant:
     memory: Memory
     models: int = 1
     """How many may come to be loaded together."""
-    running: int = 1
-    """How many divide the cores."""
+    weights_in_ram: int | None = None
+    """None is all of them."""
 
 
 class Launcher(ABC):

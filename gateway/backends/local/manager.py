@@ -64,7 +64,7 @@ class Manager:
                 fitting.append(model)
         # One at a time, so that each fits its pool to the GPU memory that is really left.
         for model in fitting:
-            self._grant(model, running=len(fitting))
+            self._grant(model)
             await self._load(model)
             _insist_on(model)
         self._changes.spawn(self._run())
@@ -78,6 +78,7 @@ class Manager:
         while True:
             self._wake.clear()
             self._step(time.monotonic())
+            self._divide_cores()
             has_deadline = any(model.waiting or _expiry(model) for model in self.models)
             with suppress(TimeoutError):
                 async with asyncio.timeout(LOOK_AGAIN_SECONDS if has_deadline else None):
@@ -104,11 +105,17 @@ class Manager:
             if model.name in swap.unload:
                 self._begin_unloading(model)
             elif model.name == swap.load:
-                self._grant(model, running=1 + len(self._residents()))
+                self._grant(model)
                 self._begin(self._load(model))
                 self._wake.set()  # for the next one that waits
             elif not model.needs_swap:
                 model.admit()
+
+    def _divide_cores(self) -> None:
+        busy = [m for m in self.models if m.running and m.survey and m.survey.shares_cores]
+        for model in busy:
+            for supervisor in model.launcher.supervisors:
+                supervisor.divide_cores(len(busy))
 
     @property
     def _room(self) -> Room:
@@ -132,11 +139,12 @@ class Manager:
             if model.grant
         ]
 
-    def _grant(self, model: ManagedModel, *, running: int) -> None:
+    def _grant(self, model: ManagedModel) -> None:
         residents = [resident.memory for resident in self._residents()]
         absent = (other.least for other in self.models if other is not model and not other.grant)
         memory, models = share_for(model.least, residents, absent, self._room)
-        model.grant, model.state = Grant(memory, models, running), "starting"
+        weights = model.survey.weights.ram if model.survey else None
+        model.grant, model.state = Grant(memory, models, weights), "starting"
 
     def _begin(self, change: Coroutine[Any, Any, None]) -> None:
         self._changes.spawn(change).add_done_callback(lambda _: self._wake.set())

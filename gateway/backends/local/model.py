@@ -56,6 +56,7 @@ class ManagedModel:
                 await self._wait(turn)
             else:
                 self.running.add(turn)
+                self._wake.set()
             yield
         finally:
             self.waiting.pop(turn, None)

@@ -43,6 +43,10 @@ class Supervisor(ABC):
     async def _wait_until_ready(self, process: Process) -> None:
         """Raises StartupError with the reason."""
 
+    def divide_cores(self, busy_models: int) -> None:
+        """A process that can change its number of threads takes its part."""
+        return
+
     @property
     def state(self) -> str:
         if self.problem:

@@ -32,12 +32,20 @@ class WorkerSupervisor(Supervisor):
 
     settings: WorkerSettings
     _folder: Path | None = None
+    _busy_models = 1
 
     async def stop(self) -> None:
         await super().stop()
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder = None
+
+    def divide_cores(self, busy_models: int) -> None:
+        stdin = self._process and self._process.stdin
+        if stdin and self.state == "up" and busy_models != self._busy_models:
+            self._busy_models = busy_models
+            with suppress(RuntimeError):  # it has just died
+                stdin.write(b"%d\n" % busy_models)
 
     def connect(self) -> Client:
         return Client("http://worker", unix_socket=self.settings.socket)
@@ -46,6 +54,7 @@ class WorkerSupervisor(Supervisor):
         if not self.settings.key:
             self._folder = self._folder or Path(tempfile.mkdtemp(prefix="warmslot-"))
             self.settings.socket = self._folder / self.name
+        self._busy_models = 1
         self.stop_seconds = self.settings.drain_seconds + SAVE_SECONDS
         return await python("-m", "engine")
 
@@ -103,7 +112,7 @@ class WorkerLauncher(Launcher):
     def _worker_settings(self, grant: Grant, number: int) -> WorkerSettings:
         assert self._path
         # Weights are mapped from their files, so workers share them and the system can page them.
-        in_ram = 0 if grant.memory.gpu else self.weight_bytes()
+        in_ram = min(self.weight_bytes(), grant.weights_in_ram or self.weight_bytes())
         spare, ram = max(grant.memory.ram // 4, grant.memory.ram - in_ram), self.settings.cache_ram
         if ram is None:
             ram = min(MOST_RAM_BY_DEFAULT, spare * grant.models // SHARE_OF_FREE_RAM)
@@ -113,7 +122,7 @@ class WorkerLauncher(Launcher):
             name=self.model.served_name,
             cache_dir=self.settings.cache_dir,
             number=number,
-            models=grant.running,
+            gpu_budget=grant.memory.gpu or None,
             spare_memory=spare // self.model.workers,
             cache_ram=ram // (grant.models * self.model.workers),
             cache_disk=self._disk,

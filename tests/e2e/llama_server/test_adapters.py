@@ -83,9 +83,9 @@ def test_the_index_knows_a_prompt_by_the_adapters_in_effect(config):
     assert [tokens >= 256 for tokens in predicted] == [False, True, False]
 
 
-def test_a_worker_lists_its_adapters(config):
-    with gateway("--config", config, "--api-key", KEY, command="worker") as worker:
-        listed = json.loads(worker.get("/lora-adapters", KEY))
+def test_the_adapters_are_listed(config):
+    with gateway("--config", config, "--api-key", KEY) as server:
+        listed = json.loads(server.get("/lora-adapters", KEY))
 
     assert [(one["id"], one["path"], one["scale"]) for one in listed] == [
         (0, "adapter-0.gguf", 1),

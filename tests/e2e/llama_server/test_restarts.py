@@ -41,8 +41,15 @@ def take_turns(server, chats, turns=1):
     return cost / sum(one.ideal for one in chats)
 
 
-@pytest.mark.parametrize("ending", ["stop", "kill"])
-@pytest.mark.parametrize("teams", [(), ("red", "blue")])
+@pytest.mark.parametrize(
+    ("build", "ending", "teams"),
+    [
+        ("packaged", "stop", ()),
+        ("packaged", "kill", ("red", "blue")),
+        ("matching", "kill", ()),
+        ("matching", "stop", ("red", "blue")),
+    ],
+)
 def test_a_gateway_without_redis_remembers_its_slots_and_files(
     start, models, folder, config, tmp_path, ending, teams
 ):

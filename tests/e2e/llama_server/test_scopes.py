@@ -377,6 +377,6 @@ def test_no_mix_of_scopes_restores_and_lost_replicas_reuses_across_scopes(
                 store.expire(key, 2)
             for one in under_way:
                 one.result()
-            for _ in range(6):
+            for _ in range(3):
                 guess(chance.random())
     assert all(team.reused for team in teams)

@@ -93,7 +93,7 @@ def test_each_worker_pays_for_weights_that_are_repacked_or_not_mapped():
         ({"gpu_layers": 999, "override_tensor": "output=CUDA0"}, 1),
         ({"gpu_layers": 48}, 16),
         ({"gpu_layers": 999, "cpu_moe": True}, 16),
-        ({"n_cpu_moe": 12, "models": 2}, 8),
+        ({"n_cpu_moe": 12, "workers": 2}, 8),
         ({"override_tensor": "exps=CPU"}, 16),
         ({"kv_offload": False}, 16),
         ({"cpu_moe": True, "threads": 3}, 3),
@@ -139,7 +139,7 @@ def test_the_gpu_that_fills_first_limits_the_cache():
     assert room({"CUDA0": 18}, split_mode="row", main_gpu=1) == 6
     assert room({"CUDA0": 8}, workers=3) == 4
     assert room({"CUDA1": 8}, workers=3, number=1) == 4
-    assert room({"CUDA0": 6, "CUDA1": 3}, models=2, other_weight_bytes=9 * GIB) == 9
+    assert room({"CUDA0": 6, "CUDA1": 3}, gpu_budget=18 * GIB) == 9
 
 
 def test_what_others_hold_on_a_card_is_not_planned_with():

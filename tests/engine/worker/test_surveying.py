@@ -9,6 +9,7 @@ import gguf
 import pytest
 
 from engine.llama import memory
+from engine.llama.model import Model
 from engine.protocol.errors import StartupError
 from engine.protocol.settings import WorkerSettings
 from engine.protocol.survey import Survey
@@ -85,7 +86,7 @@ def faulty(models, tmp_path_factory):
         ("split-00001-of-00002", {}, "split-00002-of-00002.gguf"),
         ("full", {"chat_template": "{% if %}"}, "template does not compile"),
         ("full", {"template_text": "{{ x"}, "template does not compile"),
-        ("full", {"lora": "missing.gguf"}, "missing.gguf is not a file"),
+        ("full", {"lora": "missing.gguf"}, "missing.gguf': No such file"),
         ("window", {"lora": "adapter.gguf"}, "cannot load the adapter"),
         ("full", {"ctx": 10**8}, "4.0 GiB is free"),
         ("full", {"spare_memory": MIB}, "too little memory"),
@@ -101,6 +102,13 @@ def test_it_fails_where_a_worker_would(models, faulty, monkeypatch, model, setti
     monkeypatch.chdir(faulty)
     with pytest.raises(StartupError, match=re.escape(cause)):
         survey(worker(models.get(model, faulty / f"{model}.gguf"), **settings))
+
+
+def test_a_context_past_a_models_learned_positions_is_refused(models, monkeypatch):
+    assert survey(worker(models["full"], ctx=40_000)).plan
+    monkeypatch.setattr(Model, "has_tensor", lambda _, name: name == "position_embd.weight")
+    with pytest.raises(StartupError, match="only 32768 positions"):
+        survey(worker(models["full"], ctx=40_000))
 
 
 def test_the_command_prints_one_line(models, faulty):

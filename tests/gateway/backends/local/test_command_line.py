@@ -15,17 +15,17 @@ def test_a_command_from_llama_swap_is_taken_as_it_is():
     line = read(
         """
         CUDA_VISIBLE_DEVICES=0,1 /opt/llama-server --port ${PORT} --host=0.0.0.0 \\
-          # the large one
+          -np 2  # it's the large one
           -m "~/my models/a.gguf" --alias ${MODEL_ID} --slot-save-path /tmp
-          --chat-template-kwargs '{"effort": "$HIGH > low"}' -r '<end>' -ot 'exps$|gate=CPU'
+          --chat-template-kwargs '{"effort": "$HIGH > low"}' -r '<end>' -r a#b -ot 'exps$|gate=CPU'
         """
     )
     model = f"{Path.home()}/my models/a.gguf"
     assert line.variables == {"CUDA_VISIBLE_DEVICES": "0,1"}
     assert line.words == [
-        *("/opt/llama-server", "-m", model, "--alias", "coder"),
+        *("/opt/llama-server", "-np", "2", "-m", model, "--alias", "coder"),
         *("--chat-template-kwargs", '{"effort": "$HIGH > low"}'),
-        *("-r", "<end>", "-ot", "exps$|gate=CPU"),
+        *("-r", "<end>", "-r", "a#b", "-ot", "exps$|gate=CPU"),
     ]
     assert line.model_files == [model]
 
