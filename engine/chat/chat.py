@@ -7,12 +7,12 @@ from functools import cache, cached_property
 from typing import Any
 
 from engine.chat.grammar import reply_grammar
-from engine.chat.parser import ReplyParser
-from engine.chat.reply import ReplyShape, Start
-from engine.chat.request import ChatRequest, Message
-from engine.chat.template import ChatTemplate
 from engine.chat.variables import template_variables
 from engine.protocol.errors import Json, invalid
+from engine.templates.parser import ReplyParser
+from engine.templates.reply import ReplyShape, Start
+from engine.templates.request import ChatRequest, Message
+from engine.templates.template import ChatTemplate
 
 # Marks control-token text in the strings of a JSON value, so that it is tokenized as plain text.
 Quote = Callable[[Any], Any]
@@ -52,28 +52,14 @@ class Chat:
 
     def prepare(self, body: Json, quote: Quote) -> Turn:
         request = ChatRequest.read(body)
-        tools = request.callable_tools()
-        if tools and not self.supports_tools:
+        if request.callable_tools() and not self.supports_tools:
             raise invalid(
                 "tools",
                 "this model's chat template has no known format for tool calls. Leave the tools "
                 "out, or serve the model with a template that has one (--chat-template-file)",
             )
         prompt, start = self._prompt(request, quote)
-        opening = self.template.thinking.opening if self.template.thinking else ""
-        marker = opening.rstrip()
-        shape = ReplyShape(
-            start=start,
-            padding=opening.removeprefix(marker) if prompt.endswith(marker) else "",
-            thinking=self.template.thinking,
-            answer=self.template.answer,
-            splits_thinking=request.reasoning_format != "none",
-            calls=self.template.tool_format if tools else None,
-            tools=tools,
-            must_call=request.must_call,
-            parallel_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
-            answer_schema=request.answer_schema(),
-        )
+        shape = self.template.shape(request, start, prompt)
         return Turn(prompt, shape, self._tokens_in(shape.markers()))
 
     def next_opening(self, body: Json, turn: Turn, reply: Json, quote: Quote) -> str:
@@ -102,7 +88,7 @@ class Chat:
         if prefill is None:
             for_reply = request.add_generation_prompt is not False
             prompt = self._render(request, request.messages, quote, for_reply=for_reply)
-            return prompt, self._start_after(prompt)
+            return prompt, self.template.start_after(prompt)
         if prefill.content and request.answer_schema() is not None:
             raise invalid("response_format", "it cannot apply to a message that is already begun")
         prompt = self._render(request, request.messages[:-1], quote, for_reply=True)
@@ -112,7 +98,7 @@ class Chat:
         self, prompt: str, prefill: Message, request: ChatRequest, quote: Quote
     ) -> tuple[str, Start]:
         """`prompt`, and then the prefill as the model itself would have written it."""
-        thinking, start = self.template.thinking, self._start_after(prompt)
+        thinking, start = self.template.thinking, self.template.start_after(prompt)
         quoted = quote(prefill.model_dump())
         reasoning, content = quoted["reasoning_content"], quoted["content"]
         answer, field = self.template.answer, request.continue_final_message
@@ -144,14 +130,3 @@ class Chat:
     ) -> str:
         variables = quote(template_variables(self.template, request, messages))
         return self.template.render(variables | {"add_generation_prompt": for_reply})
-
-    def _start_after(self, prompt: str) -> Start:
-        thinking, ending = self.template.thinking, prompt.rstrip()
-        if thinking is None:
-            return Start.ANSWERING
-        opening, closing = thinking.opening.strip(), thinking.closing.strip()
-        # Where an answer has a header, the text that closes thinking may also begin every reply.
-        is_empty_thought = ending.removesuffix(closing).rstrip().endswith(opening)
-        if ending.endswith(closing) and (is_empty_thought or not self.template.answer.opening):
-            return Start.ANSWERING
-        return Start.THINKING if ending.endswith(opening) else Start.MAY_THINK

@@ -7,8 +7,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from engine.chat import limits
 from engine.protocol.errors import RequestError
+from engine.templates import limits
+from engine.templates.grammars import too_large
 
 # Enough for an object with as many optional properties as a schema may have.
 PARSER_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
@@ -106,13 +107,6 @@ class _Vocabulary:
         """Tokenize the middle of a text: SentencePiece would put a space before a beginning."""
         data = text.encode() if isinstance(text, str) else text
         return self._tokenize(self.ANCHOR + data)[self._anchor_length :]
-
-
-def too_large() -> RequestError:
-    return RequestError(
-        f"The schemas make a grammar of more than {limits.MAX_GRAMMAR_CHARS} characters.",
-        code="invalid_schema",
-    )
 
 
 def _raise_if_failed(matcher: LLMatcher) -> None:

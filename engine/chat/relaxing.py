@@ -5,9 +5,9 @@ import re
 
 from llguidance import LLMatcher
 
-from engine.chat import schemas
 from engine.chat.constraints import PARSER_LIMITS
 from engine.protocol.errors import Json
+from engine.templates import schemas
 
 JSON_OPTIONS = {
     # Room to indent, but too little for a weak model to fill its reply with whitespace.

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.chat.constraints import Constraint
-from engine.chat.formats import Thinking, ToolFormat, steps
-from engine.chat.reply import ReplyShape, Start
-from engine.chat.scanner import words
 from engine.protocol.errors import RequestError
+from engine.templates.formats import Thinking, ToolFormat, steps
+from engine.templates.reply import ReplyShape, Start
+from engine.templates.scanner import words
 
 REMEMBERED_CHARACTERS = 512
 AFTER_A_CALL, PROSE = "\0", "."  # stand for the text that has been let go
@@ -108,8 +108,6 @@ def _openings(shape: ReplyShape, spec: ToolFormat) -> Iterator[tuple[str, str]]:
             yield pattern, rf"{exact(whole)}\g<1>{sequel}"
         if spec.triggers and words(later := spec.between + opening):
             yield rf"{AFTER_A_CALL}\s*{loose(later)}", exact(later)
-    if spec.shortcut:
-        yield NOT_A_MENTION + re.escape(spec.shortcut), exact(steps(spec.call)[0])
-    for marker in spec.triggers[:1]:
-        if re.fullmatch(r".*<.+>|\[.+\]", marker) and marker not in shape.answer.closing:
-            yield NOT_A_MENTION + re.escape(marker), exact(marker)
+    for marker in spec.sure_triggers(shape.answer):
+        begun = steps(spec.call)[0] if marker == spec.shortcut else marker
+        yield NOT_A_MENTION + re.escape(marker), exact(begun)

@@ -10,12 +10,12 @@ from cachetools import LRUCache
 from xxhash import xxh3_128_digest
 
 from engine.chat import Constraint, Constraints, Turn
-from engine.chat.formats import ToolFormat
 from engine.chat.grammar import call_grammar
 from engine.chat.watching import CallWatch, ThoughtWatch
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.errors import RequestError
 from engine.sampling.reply import Structure
+from engine.templates.formats import ToolFormat
 
 REMEMBERED_GRAMMAR_CHARS = 4 * 2**20
 SMALLEST_SIZE = 2**15

@@ -6,6 +6,7 @@
 | `examination`, `trials` | Find that out by trying the server |
 | `tenants` | Whose prompts the process holds, and so whether it needs the guard |
 | `slots` | Which slots are free, and their leases |
+| `holding` | Holds the slots that one request may use |
 | `leased_slot` | Gets one slot ready for a request |
 | `guard`, `proofs`, `abandoned` | Keep a request from reaching another tenant's tokens |
 | `slot_files`, `rotation` | Saves and restores slots, within a budget |

@@ -6,7 +6,7 @@ request names a slot. Otherwise the server chooses, since naming one would skip 
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 from engine.protocol.errors import Json, RequestError
@@ -14,27 +14,25 @@ from gateway.auth.keys import User
 from gateway.backends.affinity import Affinity
 from gateway.backends.attempt import Attempt, Candidate
 from gateway.backends.backend import Backend
-from gateway.backends.client import Arrivals, BackendError
-from gateway.backends.driver import Driver, PlaceAgainError, Surroundings
+from gateway.backends.client import Arrivals
+from gateway.backends.driver import Driver, Surroundings
 from gateway.backends.llama_server import advice
-from gateway.backends.llama_server.abandoned import if_abandoned
 from gateway.backends.llama_server.answers import embeddings, mistakes
 from gateway.backends.llama_server.answers.generation import Generation
 from gateway.backends.llama_server.answers.named_tool import NamedTool, follows_schemas
+from gateway.backends.llama_server.answers.raw_calls import AS_TEXT, RawCalls
 from gateway.backends.llama_server.examination import Examination
-from gateway.backends.llama_server.guard import Guard, several_completions
-from gateway.backends.llama_server.leased_slot import LeasedSlot
+from gateway.backends.llama_server.guard import several_completions
+from gateway.backends.llama_server.holding import Holding
 from gateway.backends.llama_server.preambles import WORTH_PRIMING_BLOCKS
 from gateway.backends.llama_server.server import Server
 from gateway.backends.llama_server.slot_files import PREAMBLE, Outgrown, SlotFiles
-from gateway.backends.llama_server.slots import SlotLease, Slots
+from gateway.backends.llama_server.slots import Slots
 from gateway.backends.tokenizers import SegmentTokenizer
 from gateway.request.calls import AUDIO, CHAT, EMBEDDINGS, Call
 from gateway.request.template_rules import try_template
 from gateway.state.fingerprint import Fingerprint
 from gateway.state.index import Holder, Matches
-
-ANY_NUMBER = 2**30
 
 
 class LlamaServerDriver(Driver):
@@ -46,8 +44,7 @@ class LlamaServerDriver(Driver):
         self.examination = Examination(server, self.slots)
         self._affinity = Affinity(backend.owner, self.index)
         self.tokenizer = SegmentTokenizer(self.ask)
-        self._unnamed = f"{server.name}|unnamed"
-        """Leased by each request that names no slot."""
+        self._holding = Holding(self, server, self.slots, self._files, self._affinity)
 
     @property
     def wants_probing(self) -> bool:
@@ -61,6 +58,7 @@ class LlamaServerDriver(Driver):
         await self.server.api.find_routes()
         self.embeds = self.server.api.embeds
         self.server.follows_schemas = await follows_schemas(self.backend.post)
+        self.server.raw_calls = await RawCalls.where_needed(self.backend)
         outdated = await self.examination.run()
         for other in self.surroundings.backends():
             if outdated and isinstance(other.driver, LlamaServerDriver):
@@ -119,10 +117,15 @@ class LlamaServerDriver(Driver):
         if not self._names_slots:
             return []
         names = (self.slots.lease_name, self.slots.running_mark)
-        return [self._unnamed, *(name(slot) for name in names for slot in self.slots.numbers)]
+        return [
+            self._holding.unnamed,
+            *(name(slot) for name in names for slot in self.slots.numbers),
+        ]
 
     def has_room(self, leased: Collection[str]) -> bool:
-        if self._names_slots and (self._waits_for_unnamed(leased) or not self.slots.free(leased)):
+        if self._names_slots and (
+            self._holding.waits_for_unnamed(leased) or not self.slots.free(leased)
+        ):
             return False
         return super().has_room(leased)
 
@@ -186,7 +189,7 @@ class LlamaServerDriver(Driver):
     def begin_hand_over(self, attempt: Attempt, source: Holder) -> asyncio.Task[Holder | None]:
         assert source.slot is not None
         self.slots.reserved[source.slot] = attempt
-        return asyncio.create_task(self._hand_over(attempt, source.slot))
+        return asyncio.create_task(self._holding.hand_over(attempt, source.slot))
 
     async def ask(self, path: str, body: Json) -> Any:
         if path == "/apply-template":  # the guard relies on this being the prompt that is sent
@@ -203,7 +206,7 @@ class LlamaServerDriver(Driver):
         try:
             async with (
                 mistakes.told_apart(self.backend.post, call.path, sent),
-                self._surround(attempt),
+                self._holding.surround(attempt),
             ):
                 yield
         except RequestError:
@@ -231,126 +234,10 @@ class LlamaServerDriver(Driver):
         return self.server.uses_files or self.server.is_guarded
 
     def _tool_fields(self, body: Json) -> Json:
+        if self.server.raw_calls and self.server.raw_calls.applies_to(body):
+            return AS_TEXT
         named = NamedTool.of(body, follows_schemas=self.server.follows_schemas)
         return named.fields if named else {}
-
-    def _surround(self, attempt: Attempt) -> AbstractAsyncContextManager[None]:
-        call = attempt.ticket.call
-        if not self.server.touches_slots(call):
-            return super().hold(attempt)
-        if attempt.reservation.slot is not None:
-            return self._in_named_slot(attempt, attempt.reservation.slot)
-        if self.server.is_guarded and not call.reuses_cache:
-            return self._in_all_slots(attempt)
-        return self._in_any_slot(attempt)
-
-    @asynccontextmanager
-    async def _in_all_slots(self, attempt: Attempt) -> AsyncIterator[None]:
-        """An embedding cannot name a slot, so none may hold another tenant's tokens."""
-        await self.server.watch.confirm_boot()
-        await self.server.tenants.enrol(attempt.ticket)
-        async with self.slots.lease_all() as leases:
-            if not self.ledger.presence.is_current:
-                raise PlaceAgainError
-            for lease in leases:
-                await lease.finish(Guard(self.server, lease, attempt).take_over())
-
-            def keep_all(arrival: asyncio.Future[None]) -> None:
-                for lease in leases:
-                    lease.outlast(arrival)
-
-            with if_abandoned(self.server, attempt, self.slots.numbers, keep_all):
-                yield
-
-    @asynccontextmanager
-    async def _in_any_slot(self, attempt: Attempt) -> AsyncIterator[None]:
-        server = self.server
-        enrolling = asyncio.create_task(server.tenants.enrol(attempt.ticket))
-        await self.ledger.lease(self._unnamed, ANY_NUMBER)
-        arrivals: list[asyncio.Future[None]] = []
-        try:
-            await enrolling
-            if server.tenants.may_mix:
-                await server.watch.confirm_boot()
-                await server.watch.confirm_adapters()
-            if server.is_guarded:
-                raise PlaceAgainError
-            with (
-                self._affinity.running(attempt),
-                if_abandoned(server, attempt, self.slots.numbers, arrivals.append),
-            ):
-                yield
-        finally:
-            if arrivals:
-                arrivals[0].add_done_callback(lambda _: self.ledger.release(self._unnamed))
-            else:
-                self.ledger.release(self._unnamed)
-
-    @asynccontextmanager
-    async def _in_named_slot(self, attempt: Attempt, slot: int) -> AsyncIterator[None]:
-        # Shifting KV to new positions changes it, and a file would pass that on.
-        attempt.reservation.fields |= {"id_slot": slot, "n_cache_reuse": 0}
-        async with self._lease(attempt, slot) as lease:
-            leased = LeasedSlot(self.server, self._files, lease, attempt)
-            expected = await lease.finish(leased.prepare())
-            with (
-                leased.running(expected),
-                self.ledger.marking(self.slots.running_mark(slot)),
-                if_abandoned(self.server, attempt, [slot], lease.outlast),
-            ):
-                attempt.reservation.is_preparing = False
-                self.surroundings.changed.set()
-                yield
-            if self.backend.profile.is_routed:
-                with suppress(BackendError, PlaceAgainError):
-                    await lease.finish(leased.save_early())
-        # The client's next turn may reach another replica, which must find the slot free.
-        await self.ledger.settle()
-
-    @asynccontextmanager
-    async def _lease(self, attempt: Attempt, slot: int) -> AsyncIterator[SlotLease]:
-        server, ticket = self.server, attempt.ticket
-        asking = asyncio.gather(
-            server.recorded_process(),
-            self.ledger.elsewhere([self._unnamed]),
-            server.tenants.enrol(ticket),
-        )
-        async with self.slots.lease(slot) as lease:
-            recorded, elsewhere, _ = await asking
-            server.watch.compare(recorded)
-            is_blocked = self._waits_for_unnamed(elsewhere.leased)
-            if (
-                is_blocked
-                or slot not in self.slots.allowed()
-                or self.refusal(ticket.user, ticket.call)
-            ):
-                raise PlaceAgainError
-            await server.watch.confirm_boot()
-            await server.watch.confirm_adapters()
-            reserved = self.slots.reserved.values()
-            # A reply that is still running shows that the model has not been loaded anew.
-            if server.may_use_files and all(one.reservation.is_preparing for one in reserved):
-                await server.watch.confirm_slots()
-            yield lease
-
-    async def _hand_over(self, attempt: Attempt, slot: int) -> Holder | None:
-        """Empty a reserved slot into a file. This runs to its end even if the request goes away."""
-        file = None
-        try:
-            with suppress(BackendError, RequestError):
-                async with self._lease(attempt, slot) as lease:
-                    file = await LeasedSlot(self.server, self._files, lease, attempt).vacate()
-            attempt.reservation.has_move_failed = file is None
-        except PlaceAgainError:
-            pass  # another replica came first, which says nothing against the next move
-        finally:
-            del self.slots.reserved[slot]
-        return file
-
-    def _waits_for_unnamed(self, leased: Collection[str]) -> bool:
-        """Requests from before the second tenant came could still land in any slot."""
-        has_unnamed = self._unnamed in leased or self.ledger.held[self._unnamed] > 0
-        return has_unnamed and self.server.is_guarded
 
     def _computes_like(self, other: Backend) -> bool:
         driver, identity = other.driver, self.server.process.kv_identity

@@ -2,6 +2,7 @@
 
 from gateway.backends.backend import Backend
 from gateway.backends.driver import Surroundings
+from gateway.backends.llama_server.answers.raw_calls import RawCalls
 from gateway.backends.llama_server.api import Api
 from gateway.backends.llama_server.payoff import Payoff
 from gateway.backends.llama_server.process import Process, ProcessWatch
@@ -25,6 +26,8 @@ class Server:
         """Window and hybrid models can only go on from the very end of what a slot holds."""
         self.follows_schemas = False
         """Whether it holds an answer to a schema, and leaves the prompt as it was."""
+        self.raw_calls: RawCalls | None = None
+        """If its own parser cannot be trusted with this template's tool calls."""
 
     @property
     def process(self) -> Process:

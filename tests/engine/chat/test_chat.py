@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from engine.chat import limits
 from engine.protocol.errors import RequestError
 from engine.protocol.options import MAX_MESSAGES
+from engine.templates import limits
 from tests.engine.chat.support import (
     FAMILIES,
     GEMMA,

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.chat import Constraints, json_grammar, limits
+from engine.chat import Constraints, json_grammar
 from engine.protocol.errors import RequestError
+from engine.templates import limits
 from tests.engine.chat.support import (
     GEMMA,
     GPT_OSS,

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.chat.grammar import call_grammar
-from engine.chat.reply import Start
-from engine.chat.scanner import words
 from engine.chat.watching import CallWatch
+from engine.templates.reply import Start
+from engine.templates.scanner import words
 from tests.engine.chat.support import (
     EOS,
     QUESTION,

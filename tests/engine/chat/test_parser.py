@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.chat.scanner import words
+from engine.templates.scanner import words
 from tests.engine.chat.support import (
     FAMILIES,
     GEMMA,

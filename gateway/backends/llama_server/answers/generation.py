@@ -13,6 +13,8 @@ from gateway.backends.attempt import Attempt
 from gateway.backends.llama_server.abandoned import hang_up
 from gateway.backends.llama_server.answers import logprobs
 from gateway.backends.llama_server.answers.named_tool import JsonToCall, NamedTool, ends_in_prefill
+from gateway.backends.llama_server.answers.parsing import Parsing
+from gateway.backends.llama_server.answers.raw_calls import RawCalls
 from gateway.backends.llama_server.answers.stopping import Stopping
 from gateway.backends.llama_server.answers.streams import EditedStream, WholeReply
 from gateway.backends.llama_server.server import Server
@@ -38,6 +40,7 @@ class Generation:
         if call.body.get("ignore_eos") and any(map(call.body.get, MAKE_A_GRAMMAR)):
             self._fields["ignore_eos"] = False  # older builds abort once only that token is left
         self._edited: EditedStream | None = None
+        self._raw_calls: RawCalls | None = None
         self._options = options = GenerationOptions.read(
             {key: call.body.get(key) for key in OPTIONS if call.path in (calls.CHAT, calls.TEXT)}
         )
@@ -64,28 +67,38 @@ class Generation:
 
     @asynccontextmanager
     async def stream(self) -> AsyncIterator[client.Arrivals]:
-        async with self._attempt.backend.driver.send(self._attempt, fields=self._fields) as reply:
+        attempt, parsing = self._attempt, None
+        if self._raw_calls:
+            sending, parsing = await self._raw_calls.prepare(attempt, self._fields)
+        else:
+            sending = attempt.backend.driver.send(attempt, fields=self._fields)
+        async with sending as reply:
             await client.expect_stream(reply)
-            yield self._arrivals(reply)
+            yield self._arrivals(reply, parsing)
 
     def _plan_edits(self, body: Json, *, is_stream: bool) -> None:
         options = self._options
         edits: list[Callable[[Json], None]] = []
-        named = NamedTool.of(body, follows_schemas=self._server.follows_schemas)
-        if named and named.is_written_as_json:
-            edits.append(JsonToCall(named.name).edit)
+        if self._server.raw_calls and self._server.raw_calls.applies_to(body):
+            self._raw_calls = self._server.raw_calls
+        else:
+            named = NamedTool.of(body, follows_schemas=self._server.follows_schemas)
+            if named and named.is_written_as_json:
+                edits.append(JsonToCall(named.name).edit)
         if any(options.stop):
             edits.append(Stopping(options.stop, options.n).edit)
             self._fields["stop"] = []
         # A whole reply repeats the prefill as the server has parsed it. A stream leaves it out.
-        if edits or (ends_in_prefill(body) and not is_stream):
+        if edits or self._raw_calls or (ends_in_prefill(body) and not is_stream):
             self._fields |= COUNTED_STREAM | {"n_cmpl": options.n}
             self._edited = EditedStream(edits, options.n, keeps_timings=options.timings_per_token)
 
-    async def _arrivals(self, reply: ClientResponse) -> client.Arrivals:
+    async def _arrivals(self, reply: ClientResponse, parsing: Parsing | None) -> client.Arrivals:
         edited = self._edited
         async for chunks in client.read_events(reply):
             with client.as_expected():
+                if parsing:
+                    chunks = await parsing.parsed(chunks)
                 for chunk in chunks:
                     self._edit_logprobs(chunk)
                 if edited:

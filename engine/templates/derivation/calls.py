@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.chat.arguments import Arguments
-from engine.chat.arguments.braced import BracedArguments
-from engine.chat.arguments.nested import NestedArguments
-from engine.chat.arguments.plain_json import JsonArguments
-from engine.chat.arguments.pythonic import PythonArguments
-from engine.chat.arguments.tagged import TaggedArguments
-from engine.chat.derivation.pieces import shared_end, shared_start
-from engine.chat.derivation.trials import CALL_ID, KEY, NAME, OTHER_KEY, TEXT, VALUE, Trials
-from engine.chat.formats import ToolFormat, steps
+from engine.templates.arguments import Arguments
+from engine.templates.arguments.braced import BracedArguments
+from engine.templates.arguments.nested import NestedArguments
+from engine.templates.arguments.plain_json import JsonArguments
+from engine.templates.arguments.pythonic import PythonArguments
+from engine.templates.arguments.tagged import TaggedArguments
+from engine.templates.derivation.pieces import shared_end, shared_start
+from engine.templates.derivation.trials import CALL_ID, KEY, NAME, OTHER_KEY, TEXT, VALUE, Trials
+from engine.templates.formats import ToolFormat, steps
 
 OTHER_VALUES = {
     "integer": 77,

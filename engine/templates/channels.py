@@ -2,10 +2,10 @@
 
 import re
 
-from engine.chat.deltas import Deltas
-from engine.chat.reply import ReplyShape, Start
-from engine.chat.request import TOOL_NAME
-from engine.chat.scanner import Reading, Scanner, Sink
+from engine.templates.deltas import Deltas
+from engine.templates.reply import ReplyShape, Start
+from engine.templates.request import TOOL_NAME
+from engine.templates.scanner import Reading, Scanner, Sink
 
 HEADER_OPENINGS = ("<|end|>", "<|start|>", "<|channel|>")
 HEADER_CLOSING = "<|message|>"

@@ -2,10 +2,10 @@
 
 import orjson
 
-from engine.chat.arguments.values import Around
-from engine.chat.lark import Lark
-from engine.chat.scanner import SPACE, MalformedError, Reading, Scanner, Sink
 from engine.protocol.errors import Json
+from engine.templates.arguments.values import Around
+from engine.templates.grammars import Writer
+from engine.templates.scanner import SPACE, MalformedError, Reading, Scanner, Sink
 
 
 class JsonArguments:
@@ -27,9 +27,11 @@ class JsonArguments:
             if depth == 0:
                 return
 
-    def rule(self, lark: Lark, schema: Json, around: Around) -> str:
+    def rule(self, writer: Writer, schema: Json, around: Around) -> str:
         takes_nothing = not schema.get("properties") and schema.keys() <= {"type", "properties"}
-        return lark.text("{}") if takes_nothing else lark.json(schema | {"type": "object"}, schema)
+        return (
+            writer.text("{}") if takes_nothing else writer.json(schema | {"type": "object"}, schema)
+        )
 
 
 def stream_string(scanner: Scanner, write: Sink) -> Reading[None]:

@@ -2,9 +2,9 @@
 
 import re
 
-from engine.chat.derivation.pieces import MARKER, shared_end, shared_start
-from engine.chat.derivation.trials import CALL_ID, KEY, NAME, TEXT, THOUGHT, VALUE, Trials
-from engine.chat.formats import Answer, Thinking
+from engine.templates.derivation.pieces import MARKER, shared_end, shared_start
+from engine.templates.derivation.trials import CALL_ID, KEY, NAME, TEXT, THOUGHT, VALUE, Trials
+from engine.templates.formats import Answer, Thinking
 
 CLOSING_TAG = re.compile(r"</([\w:|]*(?:think|thought|reasoning)[\w:|]*)>", re.IGNORECASE)
 MOST_CLOSING_CHARACTERS = 80

@@ -8,11 +8,11 @@ from typing import Any
 
 import orjson
 
-from engine.chat import schemas
-from engine.chat.arguments.values import Around, guessed, quoted, read_raw, stream_text
-from engine.chat.lark import Lark
-from engine.chat.scanner import SPACE, MalformedError, Reading, Scanner, Sink, ignore, words
 from engine.protocol.errors import Json
+from engine.templates import schemas
+from engine.templates.arguments.values import Around, guessed, quoted, read_raw, stream_text
+from engine.templates.grammars import Writer
+from engine.templates.scanner import SPACE, MalformedError, Reading, Scanner, Sink, ignore, words
 
 ATTRIBUTE = re.compile(r'[\w"= ]+')
 BLANK_LINE = r'"\n"?'  # DeepSeek leaves one where there are no arguments
@@ -116,27 +116,27 @@ class TaggedArguments:
             return (yield from scanner.until((tag, self.before_key.strip()), ignore)) != tag
         return not found and not (scanner.is_cut_short and "".join(prose).strip())
 
-    def rule(self, lark: Lark, schema: Json, around: Around) -> str:
+    def rule(self, writer: Writer, schema: Json, around: Around) -> str:
         def argument(key: str, declared: Any) -> str:
-            return lark.either(
-                f"{lark.marker(self.before_key + key + self.before_value[option['type']])} "
-                + self._value_rule(lark, option, schema, around)
+            return writer.either(
+                f"{writer.marker(self.before_key + key + self.before_value[option['type']])} "
+                + self._value_rule(writer, option, schema, around)
                 for option in schemas.alternatives(declared, schema)
             )
 
-        options = (lark.members(one, argument) or BLANK_LINE for one in schemas.objects(schema))
-        return lark.either(options)
+        options = (writer.members(one, argument) or BLANK_LINE for one in schemas.objects(schema))
+        return writer.either(options)
 
-    def _value_rule(self, lark: Lark, option: Json, root: Json, around: Around) -> str:
+    def _value_rule(self, writer: Writer, option: Json, root: Json, around: Around) -> str:
         is_text = option["type"] == "string"
         if constants := schemas.constants(option):
-            spelled = lark.either(map(lark.text if is_text else lark.scalar, constants))
-            return f"{spelled} {lark.marker(self.closer)}"
+            spelled = writer.either(map(writer.text if is_text else writer.scalar, constants))
+            return f"{spelled} {writer.marker(self.closer)}"
         if not is_text:
-            return f"{lark.json(option, root)} {lark.marker(self.closer)}"
+            return f"{writer.json(option, root)} {writer.marker(self.closer)}"
         closings = words(around.closing)
         sequels = [self.before_key.strip(), *closings[:1], *closings[-1:]]
-        return lark.text_until(self.closer, option, sequels)
+        return writer.text_until(self.closer, option, sequels)
 
 
 def _write_and_keep(write: Sink, kept: list[str], text: str) -> None:

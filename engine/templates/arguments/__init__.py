@@ -2,10 +2,10 @@
 
 from typing import Protocol
 
-from engine.chat.arguments.values import Around
-from engine.chat.lark import Lark
-from engine.chat.scanner import Reading, Scanner, Sink
 from engine.protocol.errors import Json
+from engine.templates.arguments.values import Around
+from engine.templates.grammars import Writer
+from engine.templates.scanner import Reading, Scanner, Sink
 
 
 class Arguments(Protocol):
@@ -18,5 +18,5 @@ class Arguments(Protocol):
         A reply that is cut short leaves the object open, so that no client runs half a command.
         """
 
-    def rule(self, lark: Lark, schema: Json, around: Around) -> str:
+    def rule(self, writer: Writer, schema: Json, around: Around) -> str:
         """The grammar of the arguments that `schema` allows."""

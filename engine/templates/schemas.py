@@ -7,8 +7,8 @@ import orjson
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
-from engine.chat import limits
 from engine.protocol.errors import Json
+from engine.templates import limits
 
 TYPE_NAMES = {
     str: "string",
@@ -62,10 +62,14 @@ def keyword(schema: Any, name: str, kind: type) -> Any:
     return value if isinstance(value, kind) else kind()
 
 
-def count(schema: Any, name: str) -> int | None:
-    """A bound on a length. Generated schemas say "no bound" with a number too big for a grammar."""
-    value = schema.get(name) if isinstance(schema, dict) else None
-    return value if type(value) is int and 0 <= value < 2**31 else None
+def bounds(schema: Json | None, measure: str) -> tuple[int, int | None]:
+    """The least and the most `Length` or `Items`. Bounds that contradict each other are dropped.
+
+    Generated schemas say "no bound" with a number too big for a grammar.
+    """
+    given = (keyword(schema, "min" + measure, int), schema and schema.get("max" + measure))
+    fewest, most = (n if type(n) is int and 0 <= n < 2**31 else None for n in given)
+    return (fewest or 0, most) if most is None or (fewest or 0) <= most else (0, None)
 
 
 def alternatives(schema: Any, root: Json) -> list[Json]:

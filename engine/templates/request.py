@@ -13,9 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from engine.chat import limits, schemas
 from engine.protocol.errors import Json, invalid
 from engine.protocol.options import MAX_MESSAGES, Fields
+from engine.templates import limits, schemas
 
 TOOL_NAME = re.compile(r"[\w.:/-]+")
 TEXT_FIELDS = {
@@ -113,18 +113,15 @@ class ResponseFormat(NamedSchema):
     json_schema: NamedSchema | None = None
 
 
-class ChatRequest(Fields):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+class ReplyRequest(Fields):
+    """The fields that say what a reply may be."""
+
     tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS)
     tool_choice: NamedChoice | str = "auto"
     parallel_tool_calls: StrictBool = True
     response_format: ResponseFormat = ResponseFormat(schema=None)
     json_schema: Schema | None = None
-    chat_template_kwargs: Json = {}
-    reasoning_effort: str = Field("", pattern=r"^[\w-]{0,32}$")
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = "auto"
-    add_generation_prompt: StrictBool | None = None
-    continue_final_message: Literal[True, False, "content", "reasoning_content"] | None = None
 
     @field_validator("tool_choice")
     @classmethod
@@ -132,14 +129,6 @@ class ChatRequest(Fields):
         if isinstance(choice, str) and choice not in {"auto", "none", "required"}:
             raise ValueError('expected "auto", "none", "required" or a function')
         return choice
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _thinking_is_a_flag(cls, kwargs: Json) -> Json:
-        # The string "false" is true to a template.
-        if not isinstance(kwargs.get("enable_thinking", False), bool):
-            raise ValueError("`enable_thinking` must be true or false")
-        return kwargs
 
     @property
     def must_call(self) -> bool:
@@ -161,6 +150,22 @@ class ChatRequest(Fields):
         if wanted.type == "text":
             return self.json_schema
         return (wanted.json_schema or wanted).body or self.json_schema or {}
+
+
+class ChatRequest(ReplyRequest):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str = Field("", pattern=r"^[\w-]{0,32}$")
+    add_generation_prompt: StrictBool | None = None
+    continue_final_message: Literal[True, False, "content", "reasoning_content"] | None = None
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _thinking_is_a_flag(cls, kwargs: Json) -> Json:
+        # The string "false" is true to a template.
+        if not isinstance(kwargs.get("enable_thinking", False), bool):
+            raise ValueError("`enable_thinking` must be true or false")
+        return kwargs
 
     def prefill(self) -> Message | None:
         """The final assistant message, when the reply continues it. Unless told, it does."""

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from engine.chat import schemas
-from engine.chat.arguments.values import Around, guessed, quoted
-from engine.chat.lark import Lark
-from engine.chat.scanner import SPACE, MalformedError, Reading, Scanner, Sink
 from engine.protocol.errors import Json
+from engine.templates import schemas
+from engine.templates.arguments.values import Around, guessed, quoted
+from engine.templates.grammars import Writer
+from engine.templates.scanner import SPACE, MalformedError, Reading, Scanner, Sink
 
 KEY = re.compile(r"[^\s=,()'\"]+")
 ESCAPES = {
@@ -24,7 +24,7 @@ ESCAPES = {
     "f": "\f",
 }
 BRACKETS = {"[": 1, "{": 1, "(": 1, "]": -1, "}": -1, ")": -1}
-SINGLE_QUOTED = r"/'([^'\\]|\\[ntr'\"\\])*'/"
+SINGLE_QUOTED = r"'([^'\\]|\\[ntr'\"\\])*'"
 PLAIN_STRING_KEYWORDS = {"type", "description", "title", "default"}
 
 
@@ -62,21 +62,22 @@ class PythonArguments:
             lead = ", "
         write("{}" if lead == "{" else "}")
 
-    def rule(self, lark: Lark, schema: Json, around: Around) -> str:
+    def rule(self, writer: Writer, schema: Json, around: Around) -> str:
         def argument(key: str, declared: Any) -> str:
             options = schemas.alternatives(declared, schema)
-            return f"{lark.text(key + '=')} {lark.either(value(one) for one in options)}"
+            return f"{writer.text(key + '=')} {writer.either(value(one) for one in options)}"
 
         def value(option: Json) -> str:
             if option["type"] != "string" and (constants := schemas.constants(option)):
-                return lark.either(map(lark.scalar, constants))
+                return writer.either(map(writer.scalar, constants))
             is_free = option["type"] == "string" and option.keys() <= PLAIN_STRING_KEYWORDS
             texts = [one for one in schemas.constants(option) if repr(one) == f"'{one}'"]
-            spellings = [*(lark.text(repr(text)) for text in texts), *[SINGLE_QUOTED] * is_free]
-            return " | ".join([lark.json(option, schema), *spellings])
+            spellings = [writer.text(repr(text)) for text in texts]
+            spellings += [writer.regex(SINGLE_QUOTED)] * is_free
+            return " | ".join([writer.json(option, schema), *spellings])
 
         objects = schemas.objects(schema)
-        return lark.either(lark.members(one, argument, '", "') or '""' for one in objects)
+        return writer.either(writer.members(one, argument, '", "') or '""' for one in objects)
 
 
 def _stream_string(scanner: Scanner, write: Sink, quote: str) -> Reading[None]:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from engine.chat import limits, schemas
-from engine.chat.arguments.values import Around, guessed, quoted, stream_text
-from engine.chat.lark import Lark
-from engine.chat.scanner import MalformedError, Reading, Scanner, Sink
 from engine.protocol.errors import Json
+from engine.templates import limits, schemas
+from engine.templates.arguments.values import Around, guessed, quoted, stream_text
+from engine.templates.grammars import Writer
+from engine.templates.scanner import MalformedError, Reading, Scanner, Sink
 
 ITEM = "item"
 DEEPEST_RULE = 6  # below that, a value of a recursive schema is left free
@@ -73,29 +73,31 @@ class NestedArguments:
         write(guessed(text, types) if found else text)
         return bool(found)
 
-    def rule(self, lark: Lark, schema: Json, around: Around) -> str:
+    def rule(self, writer: Writer, schema: Json, around: Around) -> str:
         rules: dict[tuple[str, str, int], str] = {}
 
         def element(key: str, declared: Any, depth: int = 0) -> str:
             if (name := (key, repr(declared), depth)) not in rules:
                 closer, options = f"{self.prefix}</{key}>", schemas.alternatives(declared, schema)
-                values = lark.either(value(option, closer, depth) for option in options)
-                rules[name] = lark.rule(f"{lark.marker(f'{self.prefix}<{key}>')} {values}")
+                values = writer.either(value(option, closer, depth) for option in options)
+                rules[name] = writer.rule(f"{writer.marker(f'{self.prefix}<{key}>')} {values}")
             return rules[name]
 
         def value(option: Json, closer: str, depth: int) -> str:
-            kind, end = option["type"], lark.marker(closer)
+            kind, end = option["type"], writer.marker(closer)
             if constants := schemas.constants(option):
-                spelled = map(lark.text if kind == "string" else lark.scalar, constants)
-                return f"{lark.either(spelled)} {end}"
+                spelled = map(writer.text if kind == "string" else writer.scalar, constants)
+                return f"{writer.either(spelled)} {end}"
             if kind in ("integer", "number"):
-                return f"{lark.json(option, schema)} {end}"
+                return f"{writer.json(option, schema)} {end}"
             if kind == "array" and "items" in option and depth < DEEPEST_RULE:
-                fewest, most = (schemas.count(option, name) for name in ("minItems", "maxItems"))
+                fewest, most = schemas.bounds(option, "Items")
                 item = element(ITEM, option["items"], depth + 1)
-                return f"{item}{{{fewest or 0},{most or ''}}} {end}"
+                return f"{writer.repeat(item, fewest, most or None)} {end}"
             if kind == "object" and schemas.members(option) and depth < DEEPEST_RULE:
-                return f"{lark.members(option, lambda k, d: element(k, d, depth + 1))} {end}"
-            return lark.text_until(closer, option)
+                return f"{writer.members(option, lambda k, d: element(k, d, depth + 1))} {end}"
+            return writer.text_until(closer, option)
 
-        return lark.either(lark.members(one, element) or '""' for one in schemas.objects(schema))
+        return writer.either(
+            writer.members(one, element) or '""' for one in schemas.objects(schema)
+        )

@@ -3,13 +3,13 @@
 import re
 from dataclasses import replace
 
-from engine.chat.calls import read_calls
-from engine.chat.channels import read_channels
-from engine.chat.deltas import Deltas
-from engine.chat.formats import Thinking, ToolFormat
-from engine.chat.reply import ReplyShape, Start
-from engine.chat.scanner import SPACE, Reading, Scanner, words
 from engine.protocol.errors import Json
+from engine.templates.calls import read_calls
+from engine.templates.channels import read_channels
+from engine.templates.deltas import Deltas
+from engine.templates.formats import Thinking, ToolFormat
+from engine.templates.reply import ReplyShape, Start
+from engine.templates.scanner import SPACE, Reading, Scanner, words
 
 MOST_CALLS_AFTER_OPEN_THINKING = 32
 

@@ -1,15 +1,16 @@
-"""Reads a reply's tool calls, by following their format's description."""
+"""Reads a reply's tool calls, and writes their grammar, by following their format's description."""
 
 import re
 from collections.abc import Mapping
 
-from engine.chat.arguments.plain_json import read_string
-from engine.chat.arguments.values import Around
-from engine.chat.deltas import Deltas
-from engine.chat.formats import ToolFormat, steps
-from engine.chat.request import TOOL_NAME
-from engine.chat.scanner import SPACE, MalformedError, Reading, Scanner, words
 from engine.protocol.errors import Json
+from engine.templates.arguments.plain_json import read_string
+from engine.templates.arguments.values import Around
+from engine.templates.deltas import Deltas
+from engine.templates.formats import ToolFormat, steps
+from engine.templates.grammars import Writer
+from engine.templates.request import TOOL_NAME
+from engine.templates.scanner import SPACE, MalformedError, Reading, Scanner, words
 
 USUAL_MEMBERS = {
     "name": "name",
@@ -19,11 +20,33 @@ USUAL_MEMBERS = {
     "type": "id",
 }
 CALL_ID = re.compile(r"[\w.:-]+")
+PLACEHOLDERS = {"$id": "[a-zA-Z0-9_-]{1,40}", "$index": "[0-9]{1,4}"}
 
 
 def around_arguments(spec: ToolFormat) -> Around:
     before, _, after = spec.call.partition("$arguments")
     return Around(" ".join(steps(before)[::2]), steps(after)[0])
+
+
+def call_rule(writer: Writer, spec: ToolFormat, tools: Mapping[str, Json], begun: str = "") -> str:
+    """One call of any of the tools, less the start of its opening that is `begun`."""
+    options, around = [], around_arguments(spec)
+    parts = {name: writer.regex(pattern) for name, pattern in PLACEHOLDERS.items()}
+    for name, schema in tools.items():
+        parts["$name"] = writer.text(name)
+        parts["$arguments"] = writer.rule(spec.arguments.rule(writer, schema, around))
+        for spelling in spec.spellings:
+            remaining = steps(spelling.removeprefix(begun))
+            options.append(" ".join(parts.get(step) or writer.marker(step) for step in remaining))
+    return writer.either(options)
+
+
+def end_rule(writer: Writer, spec: ToolFormat) -> str:
+    """The reply may stop before any of these markers, one of which ends the turn."""
+    end = '"\\n"?'
+    for marker in reversed(re.split(r"(?<=>)(?=<)|(?<=\s)(?=\S)", spec.end)):
+        end = f"({writer.marker(marker)} {end})?"
+    return end
 
 
 def read_calls(

@@ -6,10 +6,11 @@ from itertools import product
 
 from jinja2 import TemplateError
 
-from engine.chat import sandbox
-from engine.chat.derivation.calls import find_calls
-from engine.chat.derivation.thinking import find_answer, find_thinking, without
-from engine.chat.derivation.trials import (
+from engine.protocol.errors import Json, RequestError, StartupError
+from engine.templates import sandbox
+from engine.templates.derivation.calls import find_calls
+from engine.templates.derivation.thinking import find_answer, find_thinking, without
+from engine.templates.derivation.trials import (
     ASKED,
     CALL_ID,
     KEY,
@@ -24,7 +25,8 @@ from engine.chat.derivation.trials import (
     Style,
     Trials,
 )
-from engine.protocol.errors import Json, RequestError, StartupError
+from engine.templates.reply import ReplyShape, Start
+from engine.templates.request import ReplyRequest
 
 
 class ChatTemplate:
@@ -63,6 +65,33 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and fails in any way that one can
             message = f"The model's chat template cannot render this request: {_summary(error)}"
             raise RequestError(message, param="messages", code="template_error") from None
+
+    def start_after(self, prompt: str) -> Start:
+        thinking, ending = self.thinking, prompt.rstrip()
+        if thinking is None:
+            return Start.ANSWERING
+        opening, closing = thinking.opening.strip(), thinking.closing.strip()
+        # Where an answer has a header, the text that closes thinking may also begin every reply.
+        is_empty_thought = ending.removesuffix(closing).rstrip().endswith(opening)
+        if ending.endswith(closing) and (is_empty_thought or not self.answer.opening):
+            return Start.ANSWERING
+        return Start.THINKING if ending.endswith(opening) else Start.MAY_THINK
+
+    def shape(self, request: ReplyRequest, start: Start, prompt: str) -> ReplyShape:
+        tools, opening = request.callable_tools(), self.thinking.opening if self.thinking else ""
+        marker = opening.rstrip()
+        return ReplyShape(
+            start=start,
+            padding=opening.removeprefix(marker) if prompt.endswith(marker) else "",
+            thinking=self.thinking,
+            answer=self.answer,
+            splits_thinking=request.reasoning_format != "none",
+            calls=self.tool_format if tools else None,
+            tools=tools,
+            must_call=request.must_call,
+            parallel_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+            answer_schema=request.answer_schema(),
+        )
 
     def after_reply(self, is_padded: bool, has_tools: bool) -> str | None:
         """The text between a reply and the next question. None if the history gets rewritten."""

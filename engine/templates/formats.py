@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from engine.chat.arguments import Arguments
-from engine.chat.scanner import words
+from engine.templates.arguments import Arguments
+from engine.templates.scanner import words
 
 CHANNEL_RECIPIENT = " to=functions."
 
@@ -73,6 +73,11 @@ class ToolFormat:
     def triggers(self) -> tuple[str, ...]:
         """The words that turn prose into calls. With none, a call stands where an answer could."""
         return tuple(filter(None, [*words(self.begin + steps(self.call)[0])[:1], self.shortcut]))
+
+    def sure_triggers(self, answer: Answer) -> list[str]:
+        """Those that can only begin a call, unless prose mentions them."""
+        markers = [m for m in self.triggers[:1] if re.fullmatch(r".*<.+>|\[.+\]", m)]
+        return [*filter(None, [self.shortcut, *(m for m in markers if m not in answer.closing)])]
 
     def markers(self) -> str:
         return " ".join(

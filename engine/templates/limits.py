@@ -11,6 +11,7 @@ MAX_SCHEMA_PROPERTIES = 1024
 MAX_JSON_DEPTH = 64
 # Everything that one reply is constrained to: with `tool_choice: "required"`, all the tools.
 MAX_GRAMMAR_CHARS = 2 * 1024 * 1024
+MAX_GBNF_SECONDS = 2.0  # of processor time, to write one grammar
 
 MAX_RENDER_SECONDS = 2.0
 MAX_RENDER_CHARS = 32 * 1024 * 1024

@@ -1,0 +1,1 @@
+"""Grammars in llama.cpp's GBNF, for a server that samples by itself. Start at `replies.py`."""

@@ -1,0 +1,60 @@
+"""Turns a stream of the model's plain text into thinking, content and calls, as the engine does."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import replace
+
+from engine.protocol.errors import Json
+from engine.templates.parser import ReplyParser
+from engine.templates.reply import ReplyShape, Start
+
+
+class Parsing:
+    def __init__(self, shape: ReplyShape, repeated: str, *, is_slow: bool) -> None:
+        """`repeated` is the end of the prompt, with which the server's text may begin."""
+        self._shape = shape
+        self._repeated = repeated
+        self._is_slow = is_slow
+        self._introduced: set[int] = set()
+        self._parsers: dict[int, ReplyParser] = {}
+
+    async def parsed(self, chunks: list[Json]) -> list[Json]:
+        """Takes the chunks of a chat or of a text completion, and gives those of a chat."""
+        parsed = (new for chunk in chunks for new in self._chunks(chunk))
+        return await asyncio.to_thread(list, parsed) if self._is_slow else list(parsed)
+
+    def _chunks(self, chunk: Json) -> Iterator[Json]:
+        if not chunk["choices"]:
+            yield chunk
+        chunk.pop("usage", None)  # which `EditedStream` adds up
+        for choice in chunk["choices"]:
+            blank: Json = {"index": choice["index"], "finish_reason": None, "delta": {}}
+            for part in self._parts(choice, is_progress="prompt_progress" in chunk):
+                yield chunk | {"object": "chat.completion.chunk", "choices": [blank | part]}
+
+    def _parts(self, choice: Json, *, is_progress: bool) -> Iterator[Json]:
+        index, reason = choice["index"], choice["finish_reason"]
+        if is_progress or index not in self._introduced:
+            self._introduced.add(index)
+            yield {"delta": {"role": "assistant", "content": None}}
+        text = choice["text"] if "text" in choice else choice["delta"].get("content")
+        if text and index not in self._parsers:
+            self._parsers[index], text = self._begin(text)
+        parser = self._parsers.get(index) or ReplyParser(self._shape)
+        deltas = parser.feed(text or "")
+        if choice.get("logprobs"):
+            yield {"delta": deltas.pop(0) if deltas else {}, "logprobs": choice["logprobs"]}
+        if reason:
+            deltas += parser.finish(is_cut_short=reason != "stop")
+        yield from ({"delta": delta} for delta in deltas)
+        if reason:
+            has_called = parser.called_tools and reason == "stop"
+            yield {"finish_reason": "tool_calls" if has_called else reason}
+
+    def _begin(self, text: str) -> tuple[ReplyParser, str]:
+        shape = self._shape
+        if self._repeated and text.startswith(self._repeated):
+            text = text.removeprefix(self._repeated)
+        elif self._repeated and shape.thinking and text.startswith(shape.thinking.opening.strip()):
+            shape = replace(shape, start=Start.MAY_THINK)  # a word in the chat switched it on
+        return ReplyParser(shape), text
