@@ -10,6 +10,7 @@ from engine.templates import limits, schemas
 
 NOTHING = '""'
 LONGEST_SHORT_TEXT = 256
+MOST_ORDERED_MEMBERS = 200  # each lengthens a chain of rules, and llama.cpp refuses 256
 
 
 class Writer(ABC):
@@ -154,13 +155,18 @@ class ValueRules(ABC):
 
     def _entries(self, schema: Json) -> str:
         writer, comma, members = self._writer, f'"," {self.space}', self._members(schema)
+
+        def entry(key: str | None, declared: Any) -> str:
+            return f'{self._key(key)} ":" {self.space} {self._value(declared)}'
+
+        if len(members) > MOST_ORDERED_MEMBERS:
+            return writer.members(schema, entry, comma)
         first = later = NOTHING  # the remaining members: at the start, and after another member
-        others = schema.get("additionalProperties", not members)
-        if others is not False:
-            other = writer.rule(f'{self._key(None)} ":" {self.space} {self._value(others)}')
+        if (others := schema.get("additionalProperties", not members)) is not False:
+            other = writer.rule(entry(None, others))
             first, later = writer.series(other, comma, 0, None), f"({comma} {other})*"
         for key, declared, required in reversed(members):
-            member = f'{self._key(key)} ":" {self.space} {self._value(declared)} {later}'
+            member = f"{entry(key, declared)} {later}"
             first = writer.rule(member if required else f"{member} | {first}")
             later = writer.rule(f"{comma} {member}" + ("" if required else f" | {later}"))
         return first

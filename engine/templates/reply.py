@@ -49,7 +49,7 @@ class ReplyShape:
     def forced_rule(self, writer: Writer, closed_thought: str = "") -> str:
         """Any thinking, and then only calls or an answer in the schema."""
         answer, is_begun, marker = self.answer, self.start is not Start.MAY_THINK, writer.marker
-        gap = '" "?' if answer.opening else writer.regex(r" |\n{1,2}") + "?"
+        gap = '" "?' if answer.opening else writer.regex(r" |\n{1,3}") + "?"
         thinking = self.thinking if self.start is not Start.ANSWERING else None
         endings = []
         if spec := self.calls:

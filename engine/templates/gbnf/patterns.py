@@ -10,7 +10,7 @@ from engine.templates.grammars import NOTHING, Writer
 
 Ranges = list[tuple[int, int]]
 
-LONGEST_PATTERN = 2048
+LONGEST_PATTERN, MOST_GROUPS = 2048, 48  # llama.cpp refuses rules that nest 256 deep
 UNWRITABLE = [(0, 0), (0xD800, 0xDFFF)]
 ESCAPED_IN_JSON = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]
 CATEGORIES = {
@@ -31,8 +31,10 @@ def escaped(text: Iterable[str]) -> str:
 
 def pattern_rule(writer: Writer, pattern: str, *, in_json: bool = False) -> str:
     """Empty unless the pattern is anchored, and can be expressed."""
+    if len(pattern) > LONGEST_PATTERN or pattern.count("(") > MOST_GROUPS:
+        return ""
     try:
-        match list(_parser.parse(pattern)) if len(pattern) <= LONGEST_PATTERN else None:
+        match list(_parser.parse(pattern)):
             case [(_parser.AT, _parser.AT_BEGINNING), *nodes, (_parser.AT, _parser.AT_END)]:
                 return writer.rule(_sequence(writer, nodes, in_json))
     except (_InexpressibleError, re.error, OverflowError, RecursionError):

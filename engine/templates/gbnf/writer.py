@@ -35,9 +35,12 @@ class Gbnf(Writer):
         return "\n".join([f"root ::= {start}", *self._lines])
 
     def rule(self, body: str) -> str:
-        if time.thread_time() > self._deadline:  # a small schema can stand for countless unions
-            raise too_large()
+        self._check_time()
         return super().rule(body)
+
+    def define(self, name: str, body: str) -> str:
+        self._check_time()
+        return super().define(name, body)
 
     def text(self, text: str) -> str:
         return f'"{escaped(text.replace(START, ""))}"'  # no token can match a null character
@@ -99,6 +102,11 @@ class Gbnf(Writer):
 
         characters = "".join(sequels) + SPACES + MENTIONS
         return self._automaton(START, characters, advance, lambda s: sequels.get(s) or NOTHING)
+
+    def _check_time(self) -> None:
+        """A small schema can stand for countless unions."""
+        if time.thread_time() > self._deadline:
+            raise too_large()
 
     def _step(self, marker: str, goal: str) -> str:
         """Text up to where it has either the whole marker or no start of it, as `goal` says.
@@ -163,9 +171,10 @@ class Gbnf(Writer):
 
 def _advance(seen: str, character: str, words: Collection[str]) -> str:
     """The longest end of the text that begins one of the words."""
-    text = seen + character
-    for end in (text[at:] for at in range(len(text))):
-        for spelled in (end, MENTION + end[1:])[: 1 + (end[0] in MENTIONS)]:
-            if any(word.startswith(spelled) for word in words):
-                return spelled
+    text, firsts = seen + character, {word[0] for word in words}
+    for at, first in enumerate(text):
+        for spelled in firsts & ({first, MENTION} if first in MENTIONS else {first}):
+            end = spelled + text[at + 1 :]
+            if any(word.startswith(end) for word in words):
+                return end
     return ""

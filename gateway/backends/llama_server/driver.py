@@ -193,7 +193,7 @@ class LlamaServerDriver(Driver):
 
     async def ask(self, path: str, body: Json) -> Any:
         if path == "/apply-template":  # the guard relies on this being the prompt that is sent
-            body = body | self._tool_fields(body)
+            body = body | self._tool_fields(body) | {"stream": False}
         async with mistakes.told_apart(self.backend.post, path, body):
             return await super().ask(path, body)
 

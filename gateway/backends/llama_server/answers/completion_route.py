@@ -1,8 +1,10 @@
-"""Sends a chat as a text completion, which no parser of the server's touches.
+"""Sends a chat to `/completion`, which no parser of the server's touches.
 
 The server then knows nothing of where messages begin, and fetches no image.
 """
 
+import secrets
+import time
 from contextlib import AbstractAsyncContextManager
 
 import orjson
@@ -15,7 +17,9 @@ from gateway.backends.attempt import Attempt
 from gateway.request import calls
 from gateway.request.fitting.media import MEDIA
 
-RENDERED = {"messages", "tools", "echo"}
+RENDERED = {"messages", "tools"}
+# The last chunk would also repeat the prompt and the grammar.
+WANTED = ["index", "content", "stop", "stop_type", "timings"]
 
 
 def inline_media(messages: list[Json]) -> list[str] | None:
@@ -48,6 +52,30 @@ def budget_fields(thinking: Thinking, budget: int) -> Json:
     } | ({"reasoning_budget_tokens": budget} if budget >= 0 else {})
 
 
+class AsChat:
+    """Words that route's chunks as a chat's."""
+
+    def __init__(self, model: str) -> None:
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "object": "chat.completion.chunk",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def __call__(self, chunk: Json) -> Json:
+        reason = "length" if chunk.get("stop_type") == "limit" else "stop"
+        scores = chunk.get("completion_probabilities")
+        choice = {
+            "index": chunk["index"],
+            "delta": {"content": chunk["content"]},
+            "logprobs": scores and {"content": scores},
+            "finish_reason": reason if chunk["stop"] else None,
+        }
+        extras = {key: chunk[key] for key in ("timings", "prompt_progress") if key in chunk}
+        return self._head | {"choices": [choice]} | extras
+
+
 def send(
     attempt: Attempt, prompt: str, fields: Json
 ) -> AbstractAsyncContextManager[ClientResponse]:
@@ -56,8 +84,9 @@ def send(
     body = {key: value for key, value in chat.items() if key not in RENDERED} | fields
     body |= attempt.reservation.fields | {
         "model": backend.profile.remote_model,
+        "response_fields": WANTED,
         "prompt": {"prompt_string": prompt, "multimodal_data": media} if media else prompt,
     }
     return backend.client.open(
-        "POST", calls.TEXT, orjson.dumps(body), query=backend.profile.routing
+        "POST", calls.NATIVE, orjson.dumps(body), query=backend.profile.routing
     )

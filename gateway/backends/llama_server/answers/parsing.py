@@ -1,7 +1,7 @@
 """Turns a stream of the model's plain text into thinking, content and calls, as the engine does."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from engine.protocol.errors import Json
@@ -10,8 +10,16 @@ from engine.templates.reply import ReplyShape, Start
 
 
 class Parsing:
-    def __init__(self, shape: ReplyShape, repeated: str, *, is_slow: bool) -> None:
+    def __init__(
+        self,
+        shape: ReplyShape,
+        *,
+        is_slow: bool,
+        repeated: str = "",
+        as_chat: Callable[[Json], Json] = dict,
+    ) -> None:
         """`repeated` is the end of the prompt, with which the server's text may begin."""
+        self._as_chat = as_chat
         self._shape = shape
         self._repeated = repeated
         self._is_slow = is_slow
@@ -19,25 +27,23 @@ class Parsing:
         self._parsers: dict[int, ReplyParser] = {}
 
     async def parsed(self, chunks: list[Json]) -> list[Json]:
-        """Takes the chunks of a chat or of a text completion, and gives those of a chat."""
-        parsed = (new for chunk in chunks for new in self._chunks(chunk))
+        parsed = (new for chunk in chunks for new in self._chunks(self._as_chat(chunk)))
         return await asyncio.to_thread(list, parsed) if self._is_slow else list(parsed)
 
     def _chunks(self, chunk: Json) -> Iterator[Json]:
         if not chunk["choices"]:
             yield chunk
-        chunk.pop("usage", None)  # which `EditedStream` adds up
         for choice in chunk["choices"]:
             blank: Json = {"index": choice["index"], "finish_reason": None, "delta": {}}
             for part in self._parts(choice, is_progress="prompt_progress" in chunk):
-                yield chunk | {"object": "chat.completion.chunk", "choices": [blank | part]}
+                yield chunk | {"choices": [blank | part]}
 
     def _parts(self, choice: Json, *, is_progress: bool) -> Iterator[Json]:
         index, reason = choice["index"], choice["finish_reason"]
         if is_progress or index not in self._introduced:
             self._introduced.add(index)
             yield {"delta": {"role": "assistant", "content": None}}
-        text = choice["text"] if "text" in choice else choice["delta"].get("content")
+        text = choice["delta"].get("content")
         if text and index not in self._parsers:
             self._parsers[index], text = self._begin(text)
         parser = self._parsers.get(index) or ReplyParser(self._shape)

@@ -121,14 +121,16 @@ class RawCalls:
         if not self._preserved:
             repeated = "" if is_prefilled else self._from_thinking_marker(prompt)
             sending = attempt.backend.driver.send(attempt, fields=fields)
-            return sending, Parsing(plan.shape, repeated, is_slow=plan.is_slow)
+            return sending, Parsing(plan.shape, is_slow=plan.is_slow, repeated=repeated)
         fields |= {"preserved_tokens": self._preserved}
         fields |= completion_route.budget_fields(thinking, budget) if thinking else {}
         sending = completion_route.send(attempt, prompt, fields)
-        return sending, Parsing(plan.shape, "", is_slow=plan.is_slow)
+        as_chat = completion_route.AsChat(self._backend.profile.remote_model)
+        return sending, Parsing(plan.shape, is_slow=plan.is_slow, as_chat=as_chat)
 
     async def _render(self, body: Json) -> str:
-        return str((await self._backend.post("/apply-template", body | AS_TEXT))["prompt"])
+        answer = await self._backend.post("/apply-template", body | AS_TEXT | {"stream": False})
+        return str(answer["prompt"])
 
     async def _ending(self, body: Json, scope: str) -> tuple[list[Json], str]:
         """A short chat that ends as this one does, and its prompt.
