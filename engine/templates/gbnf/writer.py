@@ -82,12 +82,11 @@ class Gbnf(Writer):
         step = self._step(marker, "")
         blocks, rest = divmod(characters, MOST_REPETITIONS)
         block = self.repeat(step, MOST_REPETITIONS, MOST_REPETITIONS)
-        longest = f"{self.repeat(block, blocks, blocks)} {self.repeat(step, 0, rest)}"
-        shorter = [
-            f"{self.repeat(block, 0, blocks - 1)} {self.repeat(step, 0, MOST_REPETITIONS)}"
-            for _ in range(bool(blocks))
-        ]
-        return f"{self.either([longest, *shorter])} {self._step(marker, marker)}"
+        options = [f"{self.repeat(block, blocks, blocks)} {self.repeat(step, 0, rest)}"]
+        if blocks:
+            part = self.repeat(step, 0, MOST_REPETITIONS)
+            options.append(f"{self.repeat(block, 0, blocks - 1)} {part}")
+        return f"{self.either(options)} {self.text(marker)}"
 
     def free_text(self, sequels: Mapping[str, str | None]) -> str:
         """Any text, which may end anywhere, until one of these words. Then comes its sequel.

@@ -59,10 +59,13 @@ def server(build, models, tmp_path_factory):
     (config := folder / "keys.toml").write_text(keys_toml("red", "green"))
     templates = tools.llama_source() / "models" / "templates"
     thinks = ("--chat-template-file", templates / "Qwen3.5-4B.jinja")
+    # Its own parser reads this template's calls, as it does those of the next.
+    escapes = ("--chat-template-file", templates / "Qwen-Qwen3-0.6B.jinja")
     # llama-server holds this template's answers to no schema.
     loose = ("--chat-template-file", templates / "meetkai-functionary-medium-v3.2.jinja")
     flags = {
         "thinker": (models["full"], "-c", 32768, "-np", 2, "--slot-save-path", folder, *thinks),
+        "escaper": (models["full"], "-c", 16384, *escapes),
         "loose": (models["full"], "-c", 16384, *loose),
         "plain": (models["full"], "-c", 16384),
         "encoder": (bert, "--embeddings", "-c", 256, "-np", 1),
@@ -193,9 +196,12 @@ def naming(name, path=CHAT):
 
 @whole_and_streamed
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
-def test_a_named_tool_is_the_one_that_is_called(server, path, streams):
+@pytest.mark.parametrize("model", ["thinker", "escaper"])
+def test_a_named_tool_is_the_one_that_is_called(server, model, path, streams):
     for name in SCHEMAS:
-        said = ask(server, path, streams, stop=["unit"], **naming(name, path), **AT_ONCE)
+        said = ask(
+            server, path, streams, model=model, stop=["unit"], **naming(name, path), **AT_ONCE
+        )
         [(called, arguments)] = said.calls
         allowed = [{"unit": unit, "zone": {"name": "}"}} for unit in "CF"]
         assert (called, said.text) == (name, "")
@@ -203,7 +209,7 @@ def test_a_named_tool_is_the_one_that_is_called(server, path, streams):
         assert said.ending[:1] in [("tool_calls",), ("tool_use",), ()]
 
 
-@pytest.mark.parametrize("model", ["thinker", "loose"])
+@pytest.mark.parametrize("model", ["thinker", "escaper", "loose"])
 def test_naming_a_tool_leaves_the_prompt_cached(server, model):
     messages = [user(text("naming", 300))]
     fields = {"model": model} | AT_ONCE
@@ -223,9 +229,11 @@ def test_the_only_tool_is_called_at_once_if_it_is_named(server):
     assert ([name for name, _ in said.calls], said.text) == (["clock"], "")
 
 
-def test_a_named_call_that_is_cut_short_says_so(server):
-    whole = ask(server, CHAT, False, **naming("news"), **AT_ONCE)
-    cut = ask(server, CHAT, False, limit=whole.generated - 25, **naming("news"), **AT_ONCE)
+@pytest.mark.parametrize("model", ["thinker", "escaper"])
+def test_a_named_call_that_is_cut_short_says_so(server, model):
+    fields = {"model": model} | naming("news") | AT_ONCE
+    whole = ask(server, CHAT, False, **fields)
+    cut = ask(server, CHAT, False, limit=whole.generated - 25, **fields)
     assert (cut.ending, cut.text) == (("length", None), "")
     assert all(whole.calls[0][1].startswith(arguments) for _, arguments in cut.calls)
 
@@ -344,6 +352,7 @@ def with_parameters(schema):
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+UNKNOWN_TYPE = {"properties": {"k": {"type": "x"}}}
 MISTAKES = [
     (CHAT, {"messages": [{"role": "critic", "content": "No"}]}),
     (CHAT, {"messages": [user([IMAGE])]}),
@@ -356,7 +365,7 @@ MISTAKES = [
     (CHAT, {"reasoning_format": "loud"}),
     (CHAT, {"reasoning_format": 5}),
     (CHAT, {"stop": [5]}),
-    (MESSAGES, {"tools": [{"name": "t", "input_schema": {"properties": {"k": {"type": "x"}}}}]}),
+    (MESSAGES, {"model": "escaper", "tools": [{"name": "t", "input_schema": UNKNOWN_TYPE}]}),
     (
         RESPONSES,
         {"input": "Hi", "text": {"format": {"type": "json_schema", "schema": {"type": 5}}}},
@@ -399,8 +408,9 @@ def test_a_clients_mistake_is_a_400(server, streams):
 def test_a_schema_that_it_cannot_read_is_never_a_500(server, schema):
     tools = with_parameters({"type": "object", "properties": {"k": schema}, "required": ["k"]})
     for choice in ("auto", "required", {"function": {"name": "t"}}):
-        body = {"model": "thinker", "messages": [user("Hi")], "max_tokens": 1} | tools
-        assert post(server, CHAT, body | {"tool_choice": choice}, KEY).status_code in (200, 400)
+        body = {"messages": [user("Hi")], "max_tokens": 1, "tool_choice": choice} | tools
+        assert post(server, CHAT, body | {"model": "escaper"}, KEY).status_code in (200, 400)
+        assert post(server, CHAT, body | {"model": "thinker"}, KEY).status_code == 200
 
 
 def embed(server, model, texts, **fields):

@@ -10,7 +10,17 @@ from bench import tools
 from tests.e2e.llama_server.test_answers import CHAT, KEY, MESSAGES, ask, writing
 from tests.engine.chat.support import GEMMA, QWEN_3_5, calling, results, template_path, tool
 from tests.support import scripted_model
-from tests.support.servers import chat, gateway, llama_server, post, system, text, through, user
+from tests.support.servers import (
+    chat,
+    computed,
+    gateway,
+    llama_server,
+    post,
+    system,
+    text,
+    through,
+    user,
+)
 from tests.support.teams import keys_toml
 
 MODE = {"enum": ["new", "append"]}
@@ -71,15 +81,15 @@ def server(build, models, tmp_path_factory):
     choosing = scripted_model.write(model := folder / "scripted.gguf", texts, CONTROL)
     scripted_model.write_projector(eyes := folder / "eyes.gguf")
     flags = {f.name: (model, "--mmproj", eyes, *templated(f.name)) for f in (Qwen, Gemma)}
-    flags["ling"] = (model, *templated("inclusionai-ling-3.0-flash"))
+    flags["ling"] = (models["hybrid"], "-np", 1, *templated("inclusionai-ling-3.0-flash"))
     flags["hybrid"] = (models["hybrid"], "-np", 1, *templated(QWEN_3_5))
     with ExitStack() as stack:
-        upstreams = [
-            stack.enter_context(llama_server(*its, "-c", 16384, "--alias", name, program=program))
-            for name, its in flags.items()
-        ]
-        front = stack.enter_context(gateway(*through(*upstreams), "--config", config))
-        front.choosing = choosing
+        upstreams = {
+            n: stack.enter_context(llama_server(*its, "-c", 16384, "--alias", n, program=program))
+            for n, its in flags.items()
+        }
+        front = stack.enter_context(gateway(*through(*upstreams.values()), "--config", config))
+        front.choosing, front.upstreams = choosing, upstreams
         yield front
 
 
@@ -185,6 +195,8 @@ def test_unsplit_thinking_is_just_what_the_model_wrote(server, family):
 @pytest.mark.parametrize(("model", "length"), [(QWEN_3_5, 5), (GEMMA, 5), ("ling", 20)])
 def test_a_thinking_budget_ends_the_thought(server, model, length):
     fields = {"model": model, "tools": TOOLS, "thinking_budget_tokens": 5} | SPELLING
+    if model == "ling":
+        fields["logit_bias"] = [["a", 50]]
     if model == GEMMA:
         fields["grammar"] = f"root ::= {json.dumps(Gemma.opening)} .*"
     said = ask(server, CHAT, False, limit=60, **fields)
@@ -208,13 +220,16 @@ def test_an_image_reaches_the_model(server, family):
     assert (seen.text, seen.prompt) == ("Hello. Bye", by_the_server.prompt)
 
 
-def test_a_hybrid_model_goes_back_to_the_start_of_the_users_message(server, build):
+@pytest.mark.parametrize("model", ["hybrid", "ling"])
+def test_a_hybrid_model_goes_back_to_the_start_of_the_users_message(server, build, model):
     def first_turn(seed):
-        messages = [system(text("shared", 300)), user(text(seed, 700))]
-        return chat(server, messages, KEY, model="hybrid", tools=TOOLS, max_tokens=1)
+        messages = [system(text("shared", 100)), user(text(seed, 600))]
+        return chat(server, messages, KEY, model=model, tools=TOOLS, max_tokens=1)
 
+    before = computed(server.upstreams[model])
     first, second = first_turn(1), first_turn(2)
-    assert second.computed < 760 < first.computed or build == "packaged"
+    assert second.computed < 670 or build == "packaged"  # which keeps no such checkpoint
+    assert computed(server.upstreams[model]) - before == first.computed + second.computed
 
 
 @each_family

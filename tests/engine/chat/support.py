@@ -2,8 +2,9 @@
 
 import json
 import re
+import sys
 from functools import cache
-from itertools import pairwise
+from itertools import count, pairwise
 from os.path import commonprefix
 
 import numpy as np
@@ -174,6 +175,17 @@ def written_by_template(name, message, tools, **body):
     shared = re.sub(r"<[^<>]*$", "", shared_start([before, after.prompt]))
     text = after.prompt.removeprefix(shared).partition(FAMILIES[name])[0]
     return text if message.get("reasoning_content") else text.rpartition("</think>")[2]
+
+
+def function_calls(work):
+    """A measure of work that no busy machine changes."""
+    calls, before = count(), sys.getprofile()
+    sys.setprofile(lambda _, event, __: event in ("call", "c_call") and next(calls))
+    try:
+        work()
+    finally:
+        sys.setprofile(before)
+    return next(calls)
 
 
 def shared_start(texts):

@@ -1,6 +1,5 @@
 import copy
 import json
-import time
 
 import pytest
 
@@ -20,6 +19,7 @@ from tests.engine.chat.support import (
     calling,
     chat_for,
     chat_from,
+    function_calls,
     prepare,
     read,
     results,
@@ -295,11 +295,13 @@ def test_the_next_prompts_join_a_prefill_to_its_continuation():
     assert "assistant\nIt is.<|im_end|>" in first
 
 
-@pytest.mark.parametrize(("name", "seconds"), [(QWEN_3, 0.03), (GEMMA, 0.3)])
-def test_a_long_conversation_renders_quickly(name, seconds):
+@pytest.mark.parametrize(("name", "growth"), [(QWEN_3, 2), (GEMMA, 4)])
+def test_rendering_adds_no_more_work_than_the_template_asks_for(name, growth):
     """Gemma's template looks back over all earlier messages for each one."""
-    chat, messages = chat_for(name), [user("word " * 150), assistant("word " * 150)] * 100
-    start = time.process_time()
-    for _ in range(3):
-        prepare(chat, messages=[*messages, QUESTION])
-    assert time.process_time() - start < 3 * seconds
+
+    def work(turns):
+        messages = [user("word " * 150), assistant("word " * 150)] * turns
+        return function_calls(lambda: prepare(chat, messages=[*messages, QUESTION]))
+
+    chat = chat_for(name)
+    assert work(60) <= growth * work(30)

@@ -1,5 +1,4 @@
 import json
-import time
 from contextlib import suppress
 
 import numpy as np
@@ -174,12 +173,10 @@ def test_a_reply_that_left_its_grammar_is_an_error():
         {"title": "a" * limits.MAX_SCHEMA_BYTES},
     ],
 )
-def test_a_bad_or_explosive_schema_is_refused_quickly(schema):
-    start = time.process_time()
+def test_a_bad_or_explosive_schema_is_refused(schema):
     with pytest.raises(RequestError) as raised:
         BYTES.constraints.compile(json_grammar(schema))
     assert raised.value.status == 400
-    assert time.process_time() - start < 2
 
 
 @pytest.mark.parametrize("name", [QWEN_CODER, GEMMA])

@@ -1,13 +1,11 @@
 """What models really write, which is not always what their templates do."""
 
-import time
-import timeit
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.templates.scanner import words
+from engine.templates.scanner import Scanner, words
 from tests.engine.chat.support import (
     FAMILIES,
     GEMMA,
@@ -24,6 +22,7 @@ from tests.engine.chat.support import (
     calling,
     cut,
     decoded,
+    function_calls,
     prepare,
     read,
     tool,
@@ -191,9 +190,19 @@ def test_any_text_parses_the_same_however_it_is_split_and_none_is_lost(name, dat
         (GPT_OSS, "<|channel|>", "a"),
     ],
 )
-def test_parsing_time_grows_in_proportion_to_the_text(name, opening, repeated):
-    def seconds(count, clock=time.process_time):
-        turn, pieces = prepare(name, tools=TOOLS), [opening, *[repeated] * count, repeated * count]
-        return min(timeit.repeat(lambda: read(turn, pieces), timer=clock, number=1, repeat=3))
+def test_parsing_work_grows_in_proportion_to_the_text(name, opening, repeated, monkeypatch):
+    turn, push, kept = prepare(name, tools=TOOLS), Scanner.push, []
 
-    assert seconds(16_000) < 24 * seconds(2000) + 0.05
+    def push_and_measure(scanner, text):
+        push(scanner, text)
+        kept.append(len(scanner._text))
+
+    def work(count):
+        """The calls that it makes, and the characters that it keeps from piece to piece."""
+        kept.clear()
+        pieces = [opening, *[repeated] * count, repeated * count]
+        return function_calls(lambda: read(turn, pieces)), sum(kept)
+
+    monkeypatch.setattr(Scanner, "push", push_and_measure)
+    for short, long in zip(work(100), work(800), strict=True):
+        assert long < 9 * short

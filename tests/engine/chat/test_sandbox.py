@@ -1,4 +1,4 @@
-import time
+import tracemalloc
 from datetime import datetime
 
 import pytest
@@ -70,10 +70,14 @@ HUGE = "it built more than"
 def test_a_template_that_goes_wrong_fails_only_that_request(source, reason, monkeypatch):
     monkeypatch.setattr(limits, "MAX_RENDER_SECONDS", 0.1 if reason == "ran for" else 10)
     chat = chat_from(f"{{% if wrong %}}{source}{{% endif %}}fine")
-    start = time.process_time()
-    with pytest.raises(RequestError, match=reason):
-        prepare(chat, chat_template_kwargs={"wrong": True})
-    assert time.process_time() - start < 1
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError, match=reason):
+            prepare(chat, chat_template_kwargs={"wrong": True})
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 8 * limits.MAX_RENDER_CHARS  # so it was refused before it was built
     assert prepare(chat).prompt == "fine"
 
 

@@ -1,25 +1,37 @@
 """Sends a chat to `/completion`, which no parser of the server's touches.
 
-The server then knows nothing of where messages begin, and fetches no image.
+The server then fetches no image, and knows nothing of where messages begin.
 """
 
 import secrets
 import time
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 
 import orjson
 from aiohttp import ClientResponse
 
-from engine.protocol.errors import Json
+from engine.protocol.blocks import BLOCK_TOKENS
+from engine.protocol.errors import Json, RequestError
 from engine.protocol.options import GenerationOptions
 from engine.templates.formats import Thinking
+from gateway.backends import client
 from gateway.backends.attempt import Attempt
 from gateway.request import calls
 from gateway.request.fitting.media import MEDIA
+from gateway.request.usage import Usage
 
 RENDERED = {"messages", "tools"}
 # The last chunk would also repeat the prompt and the grammar.
 WANTED = ["index", "content", "stop", "stop_type", "timings"]
+HISTORY_ONLY = {
+    "add_generation_prompt": False,
+    "stream": False,
+    "n": 1,
+    "n_cmpl": 1,
+    "n_predict": 0,
+    "grammar": 'root ::= ""',
+    "ignore_eos": False,
+}
 
 
 def inline_media(messages: list[Json]) -> list[str] | None:
@@ -74,6 +86,24 @@ class AsChat:
         }
         extras = {key: chunk[key] for key in ("timings", "prompt_progress") if key in chunk}
         return self._head | {"choices": [choice]} | extras
+
+
+async def leave_checkpoint(attempt: Attempt) -> None:
+    """Has the chat route compute the messages of a conversation's first turn.
+
+    On window and hybrid models, only that route leaves a checkpoint before the user's message, from
+    which the next conversation goes on.
+    """
+    ticket, reservation = attempt.ticket, attempt.reservation
+    is_kept = ticket.call.may_reuse and reservation.fields.get("cache_prompt") is not False
+    is_new = ticket.is_opening and attempt.candidate.to_compute > BLOCK_TOKENS
+    if is_new and is_kept and not ticket.call.body.get("return_progress"):
+        cost = Usage()
+        with suppress(RequestError):  # if the request is at fault, it hears so itself
+            async with attempt.backend.driver.send(attempt, fields=HISTORY_ONLY) as reply:
+                cost.read(await client.read_json(reply))
+        reservation.primed += cost.computed
+        attempt.backend.load.time_prefill(cost.computed, cost.prompt_seconds)
 
 
 def send(

@@ -124,6 +124,7 @@ class RawCalls:
             return sending, Parsing(plan.shape, is_slow=plan.is_slow, repeated=repeated)
         fields |= {"preserved_tokens": self._preserved}
         fields |= completion_route.budget_fields(thinking, budget) if thinking else {}
+        await completion_route.leave_checkpoint(attempt)
         sending = completion_route.send(attempt, prompt, fields)
         as_chat = completion_route.AsChat(self._backend.profile.remote_model)
         return sending, Parsing(plan.shape, is_slow=plan.is_slow, as_chat=as_chat)
