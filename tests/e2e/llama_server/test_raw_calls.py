@@ -83,6 +83,9 @@ def server(build, models, tmp_path_factory):
     flags = {f.name: (model, "--mmproj", eyes, *templated(f.name)) for f in (Qwen, Gemma)}
     flags["ling"] = (models["hybrid"], "-np", 1, *templated("inclusionai-ling-3.0-flash"))
     flags["hybrid"] = (models["hybrid"], "-np", 1, *templated(QWEN_3_5))
+    switch = "{% set enable_thinking = not ('/no_think' in messages[-1].content) %}"
+    (switching := folder / "switch.jinja").write_text(switch + template_path(QWEN_3_5).read_text())
+    flags["switch"] = (model, "--chat-template-file", switching)
     with ExitStack() as stack:
         upstreams = {
             n: stack.enter_context(llama_server(*its, "-c", 16384, "--alias", n, program=program))
@@ -182,6 +185,23 @@ def test_a_prefill_is_continued(server, family, field):
     said = ask(server, CHAT, False, messages, model=family.name, tools=TOOLS, **writing(reply))
     assert (said.thinking, said.text) == (("so", "") if is_thought else ("", "so"))
     assert calls(said) == [("write", {"text": "a", "mode": "new"})]
+
+
+def test_a_word_in_a_message_may_switch_thinking_off(server):
+    fields = {"model": "switch", "tools": TOOLS} | writing("Hi")
+    on, off = (ask(server, CHAT, False, [user(word)], **fields) for word in ("so", "/no_think"))
+    assert (on.thinking, on.text, off.thinking, off.text) == ("Hi", "", "", "Hi")
+
+
+def test_arguments_may_be_a_wide_union(server):
+    def kind(name, type_):
+        return {"properties": {"mode": {"const": name}, "text": {"type": type_}}}
+
+    kinds = [kind(f"other{number}", "integer") for number in range(20)] + [kind("new", "string")]
+    tools = [{"type": "function", "function": {"name": "write", "parameters": {"oneOf": kinds}}}]
+    fields = reciting(server, Qwen, "call") | {"tools": tools, "tool_choice": "required"}
+    said = ask(server, CHAT, True, **fields)
+    assert calls(said) == [("write", {"text": VALUE, "mode": "new"})]
 
 
 @each_family

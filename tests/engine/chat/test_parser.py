@@ -1,6 +1,5 @@
 """What models really write, which is not always what their templates do."""
 
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -20,6 +20,7 @@ from gateway.request import calls
 from gateway.request.fitting.media import MEDIA
 from gateway.request.usage import Usage
 
+URGE = 1e4
 RENDERED = {"messages", "tools"}
 # The last chunk would also repeat the prompt and the grammar.
 WANTED = ["index", "content", "stop", "stop_type", "timings"]
@@ -29,7 +30,6 @@ HISTORY_ONLY = {
     "n": 1,
     "n_cmpl": 1,
     "n_predict": 0,
-    "grammar": 'root ::= ""',
     "ignore_eos": False,
 }
 
@@ -98,9 +98,11 @@ async def leave_checkpoint(attempt: Attempt) -> None:
     is_kept = ticket.call.may_reuse and reservation.fields.get("cache_prompt") is not False
     is_new = ticket.is_opening and attempt.candidate.to_compute > BLOCK_TOKENS
     if is_new and is_kept and not ticket.call.body.get("return_progress"):
-        cost = Usage()
+        # It samples one token even so, and some of its parsers refuse any but the end token.
+        ending = {"logit_bias": [[attempt.backend.profile.props.get("eos_token") or "", URGE]]}
+        cost, fields = Usage(), HISTORY_ONLY | ending
         with suppress(RequestError):  # if the request is at fault, it hears so itself
-            async with attempt.backend.driver.send(attempt, fields=HISTORY_ONLY) as reply:
+            async with attempt.backend.driver.send(attempt, fields=fields) as reply:
                 cost.read(await client.read_json(reply))
         reservation.primed += cost.computed
         attempt.backend.load.time_prefill(cost.computed, cost.prompt_seconds)

@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from engine.protocol.errors import Json
 from engine.templates.parser import ReplyParser
-from engine.templates.reply import ReplyShape, Start
+from engine.templates.reply import ReplyShape
 
 
 class Parsing:
@@ -45,7 +44,7 @@ class Parsing:
             yield {"delta": {"role": "assistant", "content": None}}
         text = choice["delta"].get("content")
         if text and index not in self._parsers:
-            self._parsers[index], text = self._begin(text)
+            self._parsers[index], text = ReplyParser(self._shape), text.removeprefix(self._repeated)
         parser = self._parsers.get(index) or ReplyParser(self._shape)
         deltas = parser.feed(text or "")
         if choice.get("logprobs"):
@@ -56,11 +55,3 @@ class Parsing:
         if reason:
             has_called = parser.called_tools and reason == "stop"
             yield {"finish_reason": "tool_calls" if has_called else reason}
-
-    def _begin(self, text: str) -> tuple[ReplyParser, str]:
-        shape = self._shape
-        if self._repeated and text.startswith(self._repeated):
-            text = text.removeprefix(self._repeated)
-        elif self._repeated and shape.thinking and text.startswith(shape.thinking.opening.strip()):
-            shape = replace(shape, start=Start.MAY_THINK)  # a word in the chat switched it on
-        return ReplyParser(shape), text

@@ -44,6 +44,8 @@ ENDS_THINKING = {"[TOOL_CALLS]", "<|tool_calls_section_begin|>", "<|START_ACTION
 # The chat route loses text even then on Gemma 4, Ling 3 and DeepSeek V3.2, and where an answer
 # has markers of its own.
 GARBLED = re.compile(r"<\|tool_call>|<role>ASSISTANT|function_results>")
+# A template that looks for such a word as `/no_think` in the messages.
+READS_SWITCH = re.compile(r"""['"](?!</|<think>)[^'"\n]*think[^'"\n]*['"] (not )?in \w""")
 SWITCHES = (
     "chat_template_kwargs",
     "reasoning_effort",
@@ -65,11 +67,14 @@ class _Plan(NamedTuple):
 
 
 class RawCalls:
-    def __init__(self, backend: Backend, template: ChatTemplate, preserved: list[str]) -> None:
+    def __init__(
+        self, backend: Backend, template: ChatTemplate, preserved: list[str], *, reads_switch: bool
+    ) -> None:
         self._backend = backend
         self._template = template
         self._preserved = preserved
         """The tokens of the markers, if chats must go by the completion route."""
+        self._reads_switch = reads_switch
         self._endings = LRUCache[bytes, str](1024)
         self._plans = LRUCache[bytes, _Plan](REMEMBERED_BYTES, lambda plan: plan.size)
 
@@ -86,7 +91,8 @@ class RawCalls:
             markers = template.shape(request, Start.MAY_THINK, "").markers()
             answer = await backend.post("/tokenize", {"content": markers, "with_pieces": True})
             preserved = [t["piece"] for t in answer["tokens"] if isinstance(t["piece"], str)]
-        return cls(backend, template, [*dict.fromkeys(preserved)])
+        reads_switch = bool(READS_SWITCH.search(source))
+        return cls(backend, template, [*dict.fromkeys(preserved)], reads_switch=reads_switch)
 
     def applies_to(self, body: Json) -> bool:
         choice = body.get("tool_choice") or "auto"
@@ -105,7 +111,7 @@ class RawCalls:
         """The request to enter, and the reader of its chunks."""
         body, scope = attempt.ticket.call.body, attempt.ticket.user.scope
         thinking, budget = self._template.thinking, completion_route.thinking_budget(body)
-        if self._preserved:
+        if self._preserved or self._reads_switch:
             messages, prompt = body["messages"], await self._render(body)
         else:
             messages, prompt = await self._ending(body, scope)
