@@ -3,6 +3,6 @@
 from engine.chat.chat import Chat, Turn
 from engine.chat.constraints import Constraint, Constraints
 from engine.chat.grammar import json_grammar
-from engine.templates.parser import ReplyParser
+from engine.models.templates.parser import ReplyParser
 
 __all__ = ["Chat", "Constraint", "Constraints", "ReplyParser", "Turn", "json_grammar"]

@@ -8,11 +8,11 @@ from typing import Any
 
 from engine.chat.grammar import reply_grammar
 from engine.chat.variables import template_variables
+from engine.models.templates.parser import ReplyParser
+from engine.models.templates.reply import ReplyShape, Start
+from engine.models.templates.request import ChatRequest, Message
+from engine.models.templates.template import ChatTemplate
 from engine.protocol.errors import Json, invalid
-from engine.templates.parser import ReplyParser
-from engine.templates.reply import ReplyShape, Start
-from engine.templates.request import ChatRequest, Message
-from engine.templates.template import ChatTemplate
 
 # Marks control-token text in the strings of a JSON value, so that it is tokenized as plain text.
 Quote = Callable[[Any], Any]

@@ -7,9 +7,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from engine.models.templates import limits
+from engine.models.templates.grammars import too_large
 from engine.protocol.errors import RequestError
-from engine.templates import limits
-from engine.templates.grammars import too_large
 
 # Enough for an object with as many optional properties as a schema may have.
 PARSER_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 
 from engine.chat import relaxing
 from engine.chat.lark import Lark
+from engine.models.templates import schemas
+from engine.models.templates.calls import call_rule
+from engine.models.templates.formats import ToolFormat
+from engine.models.templates.reply import ReplyShape
 from engine.protocol.errors import Json, invalid
-from engine.templates import schemas
-from engine.templates.calls import call_rule
-from engine.templates.formats import ToolFormat
-from engine.templates.reply import ReplyShape
 
 
 def json_grammar(schema: Json) -> str:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from engine.chat import relaxing
+from engine.models.templates import schemas
+from engine.models.templates.grammars import NOTHING, Writer, may_hold_marker
 from engine.protocol.errors import Json
-from engine.templates import schemas
-from engine.templates.grammars import NOTHING, Writer, may_hold_marker
 
 ANYTHING = "/(?s:.*)/"
 

@@ -6,8 +6,8 @@ import re
 from llguidance import LLMatcher
 
 from engine.chat.constraints import PARSER_LIMITS
+from engine.models.templates import schemas
 from engine.protocol.errors import Json
-from engine.templates import schemas
 
 JSON_OPTIONS = {
     # Room to indent, but too little for a weak model to fill its reply with whitespace.

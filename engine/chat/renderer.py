@@ -12,10 +12,10 @@ from xxhash import xxh3_128_digest
 from engine.chat.chat import Chat, Turn
 from engine.chat.prompts import Prompts
 from engine.llama.vocabulary import Vocabulary
+from engine.models.templates.request import ChatRequest
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.messages import opening
 from engine.protocol.tokens import Tokens, common_prefix
-from engine.templates.request import ChatRequest
 
 REMEMBERED_BYTES = 32 * 2**20
 ENTRY_OVERHEAD_BYTES = 4096

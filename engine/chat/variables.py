@@ -11,13 +11,13 @@ from datetime import datetime
 
 import orjson
 
+from engine.models.templates import schemas
+from engine.models.templates.arguments.plain_json import JsonArguments
+from engine.models.templates.arguments.pythonic import PythonArguments
+from engine.models.templates.request import ChatRequest, Function, Message, ToolCall
+from engine.models.templates.template import ChatTemplate
 from engine.protocol.call_ids import short_call_id
 from engine.protocol.errors import Json
-from engine.templates import schemas
-from engine.templates.arguments.plain_json import JsonArguments
-from engine.templates.arguments.pythonic import PythonArguments
-from engine.templates.request import ChatRequest, Function, Message, ToolCall
-from engine.templates.template import ChatTemplate
 
 OURS = frozenset({"messages", "tools", "add_generation_prompt"})
 THINKING_DROPPERS = ("clear_thinking", "drop_thinking", "truncate_history_thinking")

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.chat.constraints import Constraint
+from engine.models.templates.formats import Thinking, ToolFormat, steps
+from engine.models.templates.reply import ReplyShape, Start
+from engine.models.templates.scanner import words
 from engine.protocol.errors import RequestError
-from engine.templates.formats import Thinking, ToolFormat, steps
-from engine.templates.reply import ReplyShape, Start
-from engine.templates.scanner import words
 
 REMEMBERED_CHARACTERS = 512
 AFTER_A_CALL, PROSE = "\0", "."  # stand for the text that has been let go

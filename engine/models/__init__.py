@@ -1,4 +1,5 @@
-"""From what `--model` says to a GGUF file on disk: find it, download it or convert it.
+"""What can be known of a model without running it: its file, from what `--model` says, and its
+template's formats.
 
-The gateway imports `names`, so this file imports nothing.
+The gateway imports `names` and `templates`, so this file imports nothing.
 """

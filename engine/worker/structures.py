@@ -13,9 +13,9 @@ from engine.chat import Constraint, Constraints, Turn
 from engine.chat.grammar import call_grammar
 from engine.chat.watching import CallWatch, ThoughtWatch
 from engine.llama.vocabulary import Vocabulary
+from engine.models.templates.formats import ToolFormat
 from engine.protocol.errors import RequestError
 from engine.sampling.reply import Structure
-from engine.templates.formats import ToolFormat
 
 REMEMBERED_GRAMMAR_CHARS = 4 * 2**20
 SMALLEST_SIZE = 2**15

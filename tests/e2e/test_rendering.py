@@ -8,7 +8,7 @@ from tests.support.servers import chat, eventually, gateway, records, system, te
 
 NOTE_EACH_RENDERING = """
 import threading
-from engine.templates.template import ChatTemplate
+from engine.models.templates.template import ChatTemplate
 render = ChatTemplate.render
 
 def noting(self, variables):

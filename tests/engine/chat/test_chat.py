@@ -3,9 +3,9 @@ import json
 
 import pytest
 
+from engine.models.templates import limits
 from engine.protocol.errors import RequestError
 from engine.protocol.options import MAX_MESSAGES
-from engine.templates import limits
 from tests.engine.chat.support import (
     FAMILIES,
     GEMMA,

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.chat import Constraints, json_grammar
+from engine.models.templates import limits
 from engine.protocol.errors import RequestError
-from engine.templates import limits
 from tests.engine.chat.support import (
     GEMMA,
     GPT_OSS,

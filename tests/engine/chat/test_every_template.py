@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from engine.chat.grammar import call_grammar
 from engine.chat.watching import CallWatch
-from engine.templates.reply import Start
-from engine.templates.scanner import words
+from engine.models.templates.reply import Start
+from engine.models.templates.scanner import words
 from tests.engine.chat.support import (
     EOS,
     QUESTION,

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.templates.scanner import Scanner, words
+from engine.models.templates.scanner import Scanner, words
 from tests.engine.chat.support import (
     FAMILIES,
     GEMMA,

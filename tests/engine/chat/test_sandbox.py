@@ -3,8 +3,8 @@ from datetime import datetime
 
 import pytest
 
+from engine.models.templates import limits
 from engine.protocol.errors import RequestError, StartupError
-from engine.templates import limits
 from tests.engine.chat.support import BOS, EOS, QUESTION, chat_from, prepare
 
 

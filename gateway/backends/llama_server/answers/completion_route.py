@@ -10,10 +10,10 @@ from contextlib import AbstractAsyncContextManager, suppress
 import orjson
 from aiohttp import ClientResponse
 
+from engine.models.templates.formats import Thinking
 from engine.protocol.blocks import BLOCK_TOKENS
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.options import GenerationOptions
-from engine.templates.formats import Thinking
 from gateway.backends import client
 from gateway.backends.attempt import Attempt
 from gateway.request import calls

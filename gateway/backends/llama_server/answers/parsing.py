@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable, Iterator
 
+from engine.models.templates.parser import ReplyParser
+from engine.models.templates.reply import ReplyShape
 from engine.protocol.errors import Json
-from engine.templates.parser import ReplyParser
-from engine.templates.reply import ReplyShape
 
 
 class Parsing:

@@ -16,14 +16,14 @@ from aiohttp import ClientResponse
 from cachetools import LRUCache
 from xxhash import xxh3_128_digest
 
+from engine.models.templates import schemas
+from engine.models.templates.arguments.plain_json import JsonArguments
+from engine.models.templates.arguments.pythonic import PythonArguments
+from engine.models.templates.gbnf.replies import reply_grammar
+from engine.models.templates.reply import ReplyShape, Start
+from engine.models.templates.request import ReplyRequest
+from engine.models.templates.template import ChatTemplate
 from engine.protocol.errors import Json, RequestError, StartupError, invalid
-from engine.templates import schemas
-from engine.templates.arguments.plain_json import JsonArguments
-from engine.templates.arguments.pythonic import PythonArguments
-from engine.templates.gbnf.replies import reply_grammar
-from engine.templates.reply import ReplyShape, Start
-from engine.templates.request import ReplyRequest
-from engine.templates.template import ChatTemplate
 from gateway.backends.attempt import Attempt
 from gateway.backends.backend import Backend
 from gateway.backends.llama_server.answers import completion_route

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from engine.llama.model import Model
 from engine.llama.samplers import Gbnf as Follower
+from engine.models.templates import limits
+from engine.models.templates.gbnf.replies import reply_grammar
+from engine.models.templates.gbnf.writer import Gbnf
 from engine.protocol.errors import RequestError
-from engine.templates import limits
-from engine.templates.gbnf.replies import reply_grammar
-from engine.templates.gbnf.writer import Gbnf
 from tests.engine.chat.support import (
     GEMMA,
     GLM_4_7,

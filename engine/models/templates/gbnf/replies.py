@@ -1,9 +1,9 @@
 """The grammar of a whole reply that may call tools. It allows what the engine's grammars do."""
 
-from engine.templates.calls import call_rule, end_rule
-from engine.templates.formats import ToolFormat, steps
-from engine.templates.gbnf.writer import MENTION, START, Gbnf
-from engine.templates.reply import ReplyShape, Start
+from engine.models.templates.calls import call_rule, end_rule
+from engine.models.templates.formats import ToolFormat, steps
+from engine.models.templates.gbnf.writer import MENTION, START, Gbnf
+from engine.models.templates.reply import ReplyShape, Start
 
 
 def reply_grammar(shape: ReplyShape, longest_thought: int | None = None) -> str:

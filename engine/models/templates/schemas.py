@@ -7,8 +7,8 @@ import orjson
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
+from engine.models.templates import limits
 from engine.protocol.errors import Json
-from engine.templates import limits
 
 TYPE_NAMES = {
     str: "string",

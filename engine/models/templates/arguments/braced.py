@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from engine.models.templates import schemas
+from engine.models.templates.arguments.values import Around, guessed, quoted, stream_text
+from engine.models.templates.grammars import ValueRules, Writer
+from engine.models.templates.scanner import SPACE, Reading, Scanner, Sink, words
 from engine.protocol.errors import Json
-from engine.templates import schemas
-from engine.templates.arguments.values import Around, guessed, quoted, stream_text
-from engine.templates.grammars import ValueRules, Writer
-from engine.templates.scanner import SPACE, Reading, Scanner, Sink, words
 
 
 @dataclass(frozen=True)

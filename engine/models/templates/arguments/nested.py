@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from engine.models.templates import limits, schemas
+from engine.models.templates.arguments.values import Around, guessed, quoted, stream_text
+from engine.models.templates.grammars import Writer
+from engine.models.templates.scanner import MalformedError, Reading, Scanner, Sink
 from engine.protocol.errors import Json
-from engine.templates import limits, schemas
-from engine.templates.arguments.values import Around, guessed, quoted, stream_text
-from engine.templates.grammars import Writer
-from engine.templates.scanner import MalformedError, Reading, Scanner, Sink
 
 ITEM = "item"
 DEEPEST_RULE = 6  # below that, a value of a recursive schema is left free

@@ -2,10 +2,10 @@
 
 import orjson
 
+from engine.models.templates.arguments.values import Around
+from engine.models.templates.grammars import Writer
+from engine.models.templates.scanner import SPACE, MalformedError, Reading, Scanner, Sink
 from engine.protocol.errors import Json
-from engine.templates.arguments.values import Around
-from engine.templates.grammars import Writer
-from engine.templates.scanner import SPACE, MalformedError, Reading, Scanner, Sink
 
 
 class JsonArguments:

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from engine.models.templates import schemas
+from engine.models.templates.arguments.values import Around, guessed, quoted
+from engine.models.templates.grammars import Writer
+from engine.models.templates.scanner import SPACE, MalformedError, Reading, Scanner, Sink
 from engine.protocol.errors import Json
-from engine.templates import schemas
-from engine.templates.arguments.values import Around, guessed, quoted
-from engine.templates.grammars import Writer
-from engine.templates.scanner import SPACE, MalformedError, Reading, Scanner, Sink
 
 KEY = re.compile(r"[^\s=,()'\"]+")
 ESCAPES = {

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from engine.templates.grammars import NOTHING, Writer
+from engine.models.templates.grammars import NOTHING, Writer
 
 Ranges = list[tuple[int, int]]
 

@@ -2,10 +2,10 @@
 
 from typing import Protocol
 
+from engine.models.templates.arguments.values import Around
+from engine.models.templates.grammars import Writer
+from engine.models.templates.scanner import Reading, Scanner, Sink
 from engine.protocol.errors import Json
-from engine.templates.arguments.values import Around
-from engine.templates.grammars import Writer
-from engine.templates.scanner import Reading, Scanner, Sink
 
 
 class Arguments(Protocol):

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from engine.templates.arguments import Arguments
-from engine.templates.scanner import words
+from engine.models.templates.arguments import Arguments
+from engine.models.templates.scanner import words
 
 CHANNEL_RECIPIENT = " to=functions."
 

@@ -13,9 +13,9 @@ from pydantic import (
     model_validator,
 )
 
+from engine.models.templates import limits, schemas
 from engine.protocol.errors import Json, invalid
 from engine.protocol.options import MAX_MESSAGES, Fields
-from engine.templates import limits, schemas
 
 TOOL_NAME = re.compile(r"[\w.:/-]+")
 TEXT_FIELDS = {

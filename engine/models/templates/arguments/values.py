@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from engine.templates import schemas
-from engine.templates.scanner import Reading, Scanner, Sink
+from engine.models.templates import schemas
+from engine.models.templates.scanner import Reading, Scanner, Sink
 
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 LONGEST_PYTHON_LITERAL = 2**18

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Mapping
 
+from engine.models.templates.arguments.plain_json import read_string
+from engine.models.templates.arguments.values import Around
+from engine.models.templates.deltas import Deltas
+from engine.models.templates.formats import ToolFormat, steps
+from engine.models.templates.grammars import Writer
+from engine.models.templates.request import TOOL_NAME
+from engine.models.templates.scanner import SPACE, MalformedError, Reading, Scanner, words
 from engine.protocol.errors import Json
-from engine.templates.arguments.plain_json import read_string
-from engine.templates.arguments.values import Around
-from engine.templates.deltas import Deltas
-from engine.templates.formats import ToolFormat, steps
-from engine.templates.grammars import Writer
-from engine.templates.request import TOOL_NAME
-from engine.templates.scanner import SPACE, MalformedError, Reading, Scanner, words
 
 USUAL_MEMBERS = {
     "name": "name",

@@ -2,9 +2,17 @@
 
 import re
 
-from engine.templates.derivation.pieces import MARKER, shared_end, shared_start
-from engine.templates.derivation.trials import CALL_ID, KEY, NAME, TEXT, THOUGHT, VALUE, Trials
-from engine.templates.formats import Answer, Thinking
+from engine.models.templates.derivation.pieces import MARKER, shared_end, shared_start
+from engine.models.templates.derivation.trials import (
+    CALL_ID,
+    KEY,
+    NAME,
+    TEXT,
+    THOUGHT,
+    VALUE,
+    Trials,
+)
+from engine.models.templates.formats import Answer, Thinking
 
 CLOSING_TAG = re.compile(r"</([\w:|]*(?:think|thought|reasoning)[\w:|]*)>", re.IGNORECASE)
 MOST_CLOSING_CHARACTERS = 80

@@ -8,11 +8,19 @@ from typing import Any
 
 import orjson
 
+from engine.models.templates import schemas
+from engine.models.templates.arguments.values import Around, guessed, quoted, read_raw, stream_text
+from engine.models.templates.grammars import Writer
+from engine.models.templates.scanner import (
+    SPACE,
+    MalformedError,
+    Reading,
+    Scanner,
+    Sink,
+    ignore,
+    words,
+)
 from engine.protocol.errors import Json
-from engine.templates import schemas
-from engine.templates.arguments.values import Around, guessed, quoted, read_raw, stream_text
-from engine.templates.grammars import Writer
-from engine.templates.scanner import SPACE, MalformedError, Reading, Scanner, Sink, ignore, words
 
 ATTRIBUTE = re.compile(r'[\w"= ]+')
 BLANK_LINE = r'"\n"?'  # DeepSeek leaves one where there are no arguments

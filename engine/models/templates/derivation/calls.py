@@ -4,15 +4,23 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.templates.arguments import Arguments
-from engine.templates.arguments.braced import BracedArguments
-from engine.templates.arguments.nested import NestedArguments
-from engine.templates.arguments.plain_json import JsonArguments
-from engine.templates.arguments.pythonic import PythonArguments
-from engine.templates.arguments.tagged import TaggedArguments
-from engine.templates.derivation.pieces import shared_end, shared_start
-from engine.templates.derivation.trials import CALL_ID, KEY, NAME, OTHER_KEY, TEXT, VALUE, Trials
-from engine.templates.formats import ToolFormat, steps
+from engine.models.templates.arguments import Arguments
+from engine.models.templates.arguments.braced import BracedArguments
+from engine.models.templates.arguments.nested import NestedArguments
+from engine.models.templates.arguments.plain_json import JsonArguments
+from engine.models.templates.arguments.pythonic import PythonArguments
+from engine.models.templates.arguments.tagged import TaggedArguments
+from engine.models.templates.derivation.pieces import shared_end, shared_start
+from engine.models.templates.derivation.trials import (
+    CALL_ID,
+    KEY,
+    NAME,
+    OTHER_KEY,
+    TEXT,
+    VALUE,
+    Trials,
+)
+from engine.models.templates.formats import ToolFormat, steps
 
 OTHER_VALUES = {
     "integer": 77,

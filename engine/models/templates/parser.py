@@ -3,13 +3,13 @@
 import re
 from dataclasses import replace
 
+from engine.models.templates.calls import read_calls
+from engine.models.templates.channels import read_channels
+from engine.models.templates.deltas import Deltas
+from engine.models.templates.formats import Thinking, ToolFormat
+from engine.models.templates.reply import ReplyShape, Start
+from engine.models.templates.scanner import SPACE, Reading, Scanner, words
 from engine.protocol.errors import Json
-from engine.templates.calls import read_calls
-from engine.templates.channels import read_channels
-from engine.templates.deltas import Deltas
-from engine.templates.formats import Thinking, ToolFormat
-from engine.templates.reply import ReplyShape, Start
-from engine.templates.scanner import SPACE, Reading, Scanner, words
 
 MOST_CALLS_AFTER_OPEN_THINKING = 32
 

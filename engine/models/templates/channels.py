@@ -2,10 +2,10 @@
 
 import re
 
-from engine.templates.deltas import Deltas
-from engine.templates.reply import ReplyShape, Start
-from engine.templates.request import TOOL_NAME
-from engine.templates.scanner import Reading, Scanner, Sink
+from engine.models.templates.deltas import Deltas
+from engine.models.templates.reply import ReplyShape, Start
+from engine.models.templates.request import TOOL_NAME
+from engine.models.templates.scanner import Reading, Scanner, Sink
 
 HEADER_OPENINGS = ("<|end|>", "<|start|>", "<|channel|>")
 HEADER_CLOSING = "<|message|>"

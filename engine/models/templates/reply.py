@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from enum import Enum, auto
 
+from engine.models.templates.calls import call_rule, end_rule
+from engine.models.templates.formats import Answer, Thinking, ToolFormat
+from engine.models.templates.grammars import Writer
 from engine.protocol.errors import Json
-from engine.templates.calls import call_rule, end_rule
-from engine.templates.formats import Answer, Thinking, ToolFormat
-from engine.templates.grammars import Writer
 
 
 class Start(Enum):

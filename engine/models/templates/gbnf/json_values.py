@@ -3,10 +3,10 @@
 import json
 import math
 
+from engine.models.templates import schemas
+from engine.models.templates.gbnf.patterns import integers, pattern_rule
+from engine.models.templates.grammars import ValueRules, Writer
 from engine.protocol.errors import Json
-from engine.templates import schemas
-from engine.templates.gbnf.patterns import integers, pattern_rule
-from engine.templates.grammars import ValueRules, Writer
 
 LARGEST_INTEGER = 10**20 - 1
 CHARACTER = r'[^"\\\x00-\x1f] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4})'

@@ -6,11 +6,10 @@ from itertools import product
 
 from jinja2 import TemplateError
 
-from engine.protocol.errors import Json, RequestError, StartupError
-from engine.templates import sandbox
-from engine.templates.derivation.calls import find_calls
-from engine.templates.derivation.thinking import find_answer, find_thinking, without
-from engine.templates.derivation.trials import (
+from engine.models.templates import sandbox
+from engine.models.templates.derivation.calls import find_calls
+from engine.models.templates.derivation.thinking import find_answer, find_thinking, without
+from engine.models.templates.derivation.trials import (
     ASKED,
     CALL_ID,
     KEY,
@@ -25,8 +24,9 @@ from engine.templates.derivation.trials import (
     Style,
     Trials,
 )
-from engine.templates.reply import ReplyShape, Start
-from engine.templates.request import ReplyRequest
+from engine.models.templates.reply import ReplyShape, Start
+from engine.models.templates.request import ReplyRequest
+from engine.protocol.errors import Json, RequestError, StartupError
 
 
 class ChatTemplate:

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
+from engine.models.templates import limits, schemas
 from engine.protocol.errors import Json, RequestError
-from engine.templates import limits, schemas
 
 NOTHING = '""'
 LONGEST_SHORT_TEXT = 256

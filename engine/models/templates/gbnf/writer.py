@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
+from engine.models.templates import limits, schemas
+from engine.models.templates.gbnf.json_values import JsonRules
+from engine.models.templates.gbnf.patterns import escaped, pattern_rule
+from engine.models.templates.grammars import NOTHING, Writer, may_hold_marker, too_large
 from engine.protocol.errors import Json
-from engine.templates import limits, schemas
-from engine.templates.gbnf.json_values import JsonRules
-from engine.templates.gbnf.patterns import escaped, pattern_rule
-from engine.templates.grammars import NOTHING, Writer, may_hold_marker, too_large
 
 State = TypeVar("State")
 

@@ -19,8 +19,8 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from engine.models.templates import limits
 from engine.protocol.errors import Json
-from engine.templates import limits
 
 DEADLINE = "render deadline"  # not an identifier, so no template can name it
 DICT_METHODS = frozenset(dir(dict))
