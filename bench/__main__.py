@@ -7,7 +7,17 @@ from pathlib import Path
 
 import platformdirs
 
-from bench import heuristics, overhead, replay, restart, scaling, tools, upstreams, workloads
+from bench import (
+    heuristics,
+    neighbours,
+    overhead,
+    replay,
+    restart,
+    scaling,
+    tools,
+    upstreams,
+    workloads,
+)
 from gateway.backends.local.workers import fetch_model
 
 
@@ -16,6 +26,7 @@ def main() -> None:
     others: dict[str, Callable[[workloads.Setup], Iterator[str]]] = {
         "restart": restart.table,
         "swap": restart.swap_table,
+        "neighbours": neighbours.table,
         "upstreams": upstreams.table,
         "overhead": overhead.table,
         "scaling": scaling.table,

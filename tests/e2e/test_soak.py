@@ -9,14 +9,14 @@ import socket
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
-from statistics import median
 
+import numpy as np
 import psutil
 import pytest
 from redis import Redis
 
-from tests.support.servers import chat, eventually, gateway, http, llama_server, post, records, user
-from tests.support.soak import Traffic
+from tests.support.servers import chat, eventually, gateway, http, llama_server, post, user
+from tests.support.soak import UPSTREAMS_ONLY, Traffic
 
 SECONDS = int(os.environ.get("SOAK_SECONDS", 20))
 IS_LONG = SECONDS >= 600
@@ -30,6 +30,9 @@ admin = true
 name = "blue"
 key = "blue"
 max_concurrent = 50
+[[keys]]
+name = "heavy"
+key = "heavy"
 """
 
 
@@ -38,7 +41,9 @@ class Faults:
 
     def __init__(self, gateways, upstreams, redis, cache):
         self.done = Counter()
-        self.memory = []
+        self.memory = {"gateways": [], "worker": []}
+        self.spared = gateways[-1].children[0]
+        """It is never killed, so that a leak would show."""
         self._chance = random.Random(1)
         self._gateways, self._upstreams, self._redis, self._cache = (
             gateways,
@@ -53,9 +58,9 @@ class Faults:
         while time.monotonic() < deadline:
             for fault in self._chance.sample(faults, len(faults)):
                 time.sleep(self._chance.uniform(0, 10 if IS_LONG else 1))
-                self.memory.append(
-                    [psutil.Process(one.process.pid).memory_info().rss for one in self._gateways]
-                )
+                gateways = [psutil.Process(one.process.pid) for one in self._gateways]
+                for name, processes in (("gateways", gateways), ("worker", [self.spared])):
+                    self.memory[name].append(max(one.memory_info().rss for one in processes))
                 with suppress(psutil.NoSuchProcess):  # the gateway kills a worker that stays frozen
                     fault()
                 self.done[fault.__name__] += 1
@@ -101,9 +106,7 @@ class Faults:
             time.sleep(1)
 
     def _worker(self):
-        return self._chance.choice(
-            eventually(lambda: [w for one in self._gateways for w in one.children])
-        )
+        return eventually(lambda: self._gateways[0].children)[0]
 
     def _freeze(self, process):
         process.send_signal(signal.SIGSTOP)
@@ -136,10 +139,12 @@ async def test_no_wrong_answer_hang_or_leak(models, redis, config, tmp_path):
         # With flash attention, this build's own noise exceeds the tolerance even when it is cold.
         exact = ("-fa", "off")
         flags = ("-np", 2, "-c", 4096, "--cache-ram", 64, "--slot-save-path", files, *exact)
-        shared, reserved = upstreams = [
-            stack.enter_context(llama_server(models["full"], *flags)) for _ in "ab"
+        beside, shared, reserved = upstreams = [
+            stack.enter_context(llama_server(models["full"], *flags, "--alias", name))
+            for name in ("full", UPSTREAMS_ONLY, UPSTREAMS_ONLY)
         ]
-        listed = f'upstream = ["{shared.url}", {{url = "{reserved.url}", team = "red"}}]'
+        listed = f'upstream = ["{beside.url}", "{shared.url}", '
+        listed += f'{{url = "{reserved.url}", team = "red"}}]\ndefault_model = "full"'
         small = (
             "--kv-tokens",
             2048,
@@ -161,6 +166,7 @@ async def test_no_wrong_answer_hang_or_leak(models, redis, config, tmp_path):
         async with asyncio.TaskGroup() as clients:
             for seed in range(6):
                 clients.create_task(traffic.converse(seed, until))
+            clients.create_task(traffic.be_heavy(until))
             await asyncio.to_thread(faults.inflict)
             until.set()
 
@@ -168,6 +174,7 @@ async def test_no_wrong_answer_hang_or_leak(models, redis, config, tmp_path):
             eventually(lambda one=one, idle=idle: leftovers(one) == idle, seconds=60)
             assert holdings(one)[0] <= tasks + 3 and holdings(one)[1] <= files_open + 20
             assert chat(one, [user("Still there?")], "blue").text
+        assert faults.spared.is_running()
         store = Redis(port=redis.port)
         eventually(
             lambda: (
@@ -179,26 +186,23 @@ async def test_no_wrong_answer_hang_or_leak(models, redis, config, tmp_path):
             )
         )
         workers = [worker for one in gateways for worker in one.children]
-        backends = Counter(r.get("backend") for one in gateways for r in records(one))
 
     assert not any(worker.is_running() for worker in workers)
     assert not list(tmp_path.glob("kv-v1/unfinished*"))
-    assert len(backends.keys() - {None}) == 3
-    assert (
-        traffic.outcomes["correct"] > 10 * traffic.outcomes["error"]
-        and traffic.outcomes["cancelled"]
-    )
-    thirds = [
-        faults.memory[n * len(faults.memory) // 3 :][: len(faults.memory) // 3] for n in range(3)
-    ]
-    megabytes = [round(median(max(sample) for sample in third) / 1e6) for third in thirds]
-    print(
-        dict(traffic.outcomes),
-        f"{faults.done.total()} faults",
-        dict(backends),
-        f"MB by thirds: {megabytes}",
-    )
-    assert megabytes[2] <= megabytes[1] * (1.05 if IS_LONG else 1.25)
+    outcomes, backends = traffic.outcomes, traffic.backends
+    megabytes = {name: by_thirds(samples) for name, samples in faults.memory.items()}
+    print(outcomes, f"{faults.done.total()} faults", backends, traffic.heavy, megabytes)
+    assert len(backends) == 4 or not IS_LONG
+    assert 0 < backends["worker-0"] <= backends.total() * 2 / 3
+    assert outcomes["correct"] > 10 * outcomes["error"] and outcomes["cancelled"]
+    assert traffic.heavy and traffic.heavy.keys() <= {200, 400, 413, 429, 502, 503}
+    for _, second, third in megabytes.values():
+        assert third <= (1.1 * second if IS_LONG else second + 200)
+
+
+def by_thirds(samples):
+    """The least MB in each third of the run, since heavy requests come and go."""
+    return [round(min(third) / 1e6) for third in np.array_split(samples, 3)]
 
 
 def holdings(server):

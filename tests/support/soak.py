@@ -1,14 +1,17 @@
 """Mixed traffic through two gateways, with every answer checked against a cold run."""
 
 import asyncio
+import itertools
 import json
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import aiohttp
 import numpy as np
 
+from bench import neighbours
 from engine.llama.context import Context
 from engine.llama.model import Model
 from engine.protocol.settings import ModelSettings
@@ -17,13 +20,15 @@ from engine.sampling.sampler import log_softmax
 from tests.support.servers import text, user
 from tests.support.tiny_models import TOKENS
 
+UPSTREAMS_ONLY = "far"
 REPLY_TOKENS = 12
 LONGEST_HISTORY = 900
 HANG_SECONDS = 90
+HEAVY_SECONDS = 2
 TOLERANCE = 0.005
 # Some dialects trim spaces, which would hide the tokens that the model really chose.
 SPACE = TOKENS.index("▁")
-GREEDY = {"temperature": 0, "ignore_eos": True, "logit_bias": [[SPACE, False]], "model": "full"}
+GREEDY = {"temperature": 0, "ignore_eos": True, "logit_bias": [[SPACE, False]]}
 
 
 def _chat_text(event):
@@ -85,29 +90,41 @@ class ColdRun:
 
 class Traffic:
     def __init__(self, gateways, keys, model):
-        self.outcomes = Counter()
+        self.outcomes, self.backends, self.heavy = Counter(), Counter(), Counter()
         self._gateways, self._keys = gateways, keys
         self._cold, self._checker = ColdRun(model), ThreadPoolExecutor(1)
 
     async def converse(self, seed, until):
         """One client's conversations, which continue, branch and begin anew."""
-        chance, histories = random.Random(seed), {key: [] for key in self._keys}
+        chance, histories = random.Random(seed), defaultdict(list)
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(HANG_SECONDS)) as http:
             while not until.is_set():
-                key = chance.choice(self._keys)
-                history = histories[key]
+                key, model = chance.choice(self._keys), chance.choice(["full", UPSTREAMS_ONLY])
+                history = histories[key, model]
                 if chance.random() < 0.15:
                     del history[2 * chance.randrange(len(history) // 2 + 1) :]
                 if sum(len(message["content"]) + 12 for message in history) > LONGEST_HISTORY:
                     history.clear()
                 shared = "" if history else text(chance.randrange(3), 300)
                 asked = [*history, user(shared + "Q" + text(chance.random(), 40) + "Q")]
-                if reply := await self._ask(http, chance, key, asked):
-                    histories[key] = [*asked, {"role": "assistant", "content": reply}]
+                if reply := await self._ask(http, chance, key, model, asked):
+                    histories[key, model] = [*asked, {"role": "assistant", "content": reply}]
 
-    async def _ask(self, http, chance, key, messages):
+    async def be_heavy(self, until):
+        """Each of the heaviest requests in turn, and then a lull."""
+        chance, kinds = random.Random(0), list(neighbours.HEAVY.values())
+        async with neighbours.session("heavy") as http:
+            for neighbour in itertools.cycle(kinds):
+                if until.is_set():
+                    return
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(HEAVY_SECONDS):
+                        await neighbour.run(http, chance.choice(self._gateways).url, self.heavy)
+                await asyncio.sleep(HEAVY_SECONDS / 2)
+
+    async def _ask(self, http, chance, key, model, messages):
         path, field, limit, read = chance.choice(DIALECTS)
-        body = GREEDY | limit | {field: messages, "stream": chance.random() < 0.6}
+        body = GREEDY | limit | {"model": model, field: messages, "stream": chance.random() < 0.6}
         url, headers = chance.choice(self._gateways).url + path, {"x-api-key": key}
         gives_up = asyncio.timeout(chance.random() / 20 if chance.random() < 0.08 else None)
         try:
@@ -132,6 +149,7 @@ class Traffic:
         answer = (messages, reply, scores, response.headers.get("X-Warmslot-Backend"))
         await asyncio.wrap_future(self._checker.submit(self._cold.check, *answer))
         self.outcomes["correct"] += 1
+        self.backends[answer[-1]] += 1
         return reply
 
     def _logged_errors(self):
