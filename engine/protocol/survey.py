@@ -13,6 +13,8 @@ class Survey(BaseModel, frozen=True):
     least: Memory
     """For all its workers: the weights, and the smallest cache that its settings allow."""
     weights: Memory
+    task: str = "completion"
+    """Or `embedding` or `rerank`."""
     shares_cores: bool = True
     """Whether it divides the cores with the other models that are busy."""
     gpu_memory: int

@@ -5,6 +5,7 @@ from dataclasses import replace
 from engine.chat.renderer import Renderer
 from engine.llama import library, memory
 from engine.llama.adapters import LoraAdapter
+from engine.llama.model import Pooling
 from engine.protocol import machine
 from engine.protocol.errors import StartupError
 from engine.protocol.machine import size_in_words
@@ -30,9 +31,9 @@ def survey(settings: WorkerSettings) -> Survey:
     plan = f"on {loaded.device}. Weights: {f'{on_gpu} and ' * bool(weights.gpu)}{in_ram}."
     if model.is_embedding:
         memory.cache_bytes(model, loaded.settings, cells=PADDING, sequences=1)
-        cache = Memory()
+        cache, task = Memory(), "rerank" if model.pooling == Pooling.RANK else "embedding"
     else:
-        cache, words = _plan_cache(loaded)
+        (cache, words), task = _plan_cache(loaded), "completion"
         plan += f" {words}"
     model.close()
     least = Memory(
@@ -42,6 +43,7 @@ def survey(settings: WorkerSettings) -> Survey:
     return Survey(
         least=least,
         weights=weights,
+        task=task,
         shares_cores=loaded.cores is not None,
         gpu_memory=placement.card_memory(host),
         plan=plan,

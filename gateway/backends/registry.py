@@ -65,12 +65,16 @@ class Registry:
     @asynccontextmanager
     async def loaded(self, user: User, call: Call) -> AsyncIterator[None]:
         """Has the call's model loaded, if it is one that comes on demand, and kept meanwhile."""
-        async with AsyncExitStack() as stack:
-            await self._ask_loaders(
-                self.of(user)[self.resolve_call(user, call)],
-                lambda loader: stack.enter_async_context(loader.keeping()),
-            )
-            yield
+        while True:
+            async with AsyncExitStack() as stack:
+                await self._ask_loaders(
+                    self.of(user)[model := self.resolve_call(user, call)],
+                    lambda loader: stack.enter_async_context(loader.keeping()),
+                )
+                # Loading it may have shown that another model is the one for this task.
+                if call.body.get("model") == model or self.resolve_call(user, call) == model:
+                    yield
+                    return
 
     async def reload(self, user: User, model: str) -> None:
         backends = self.of(user).get(model, [])

@@ -4,12 +4,14 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from bench.servers import patched, warmslot
 from engine.protocol import machine
-from gateway.backends.local import residency
+from gateway.backends.local import manager, residency
 from gateway.http import responder
+from tests.support import tiny_bert
 from tests.support.in_process import gateway_in_process
 from tests.support.local_models import states, table, take_turns_across_swaps
 from tests.support.servers import (
@@ -53,7 +55,7 @@ def test_models_are_listed_unloaded_and_each_has_its_own_settings_and_fate(
     with gateway(
         *config('models_max = 2\nctx = "1k"\nidle_unload = 1\n' + "".join(tables))
     ) as server:
-        absent = dict.fromkeys(["brief", "Short", "broken"], "stopped") | {"missing": "failed"}
+        absent = {"brief": "stopped", "Short": "stopped", "broken": "failed", "missing": "failed"}
         for path in ("/props?model=brief", "/slots?model=brief", "/api/tags", "/dashboard/data"):
             server.get(path)
         assert states(server) == {"pinned": "ready"} | absent
@@ -100,6 +102,56 @@ def test_a_swap_cuts_no_stream_starves_nobody_and_keeps_waiting_streams_alive(mo
         for asker in askers:
             asker.result()
         assert http.get(server.url + "/health").json()["status"] == "ok"
+
+
+def test_a_crash_while_a_model_drains_hangs_nobody(models, monkeypatch):
+    monkeypatch.setattr(residency, "SHORTEST_TURN_SECONDS", 0)
+    monkeypatch.setattr(residency, "TURN_IN_LOADS", 0)
+    tables = [{"name": name, "source": str(models["full"])} for name in "ab"]
+    with gateway_in_process(model=tables, models_max=1) as server, ThreadPoolExecutor(2) as threads:
+        chat(server, HI, model="a")
+        model = server.gateway.fleet.models["a"]
+        [worker] = (one for one in psutil.Process().children() if is_worker_of(one, model))
+        worker.suspend()
+        replies = [threads.submit(chat, server, HI, model="a")]
+        eventually(lambda: model.running)
+        replies.append(threads.submit(chat, server, HI, model="b"))
+        eventually(lambda: model.is_draining)
+        worker.kill()
+        assert [reply.result().body["model"] for reply in replies] == ["a", "b"]
+
+
+def is_worker_of(process, model):
+    socket = str(model.launcher.supervisors[0].settings.socket)
+    is_alive = process.status() != psutil.STATUS_ZOMBIE
+    return is_alive and any(one.laddr == socket for one in process.net_connections("unix"))
+
+
+def test_a_load_that_never_ends_gives_way_and_a_pin_is_tried_again(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(manager, "RETRY_SECONDS", (0.1, 0.1))
+    tables = [
+        {"name": "late", "source": str(late := tmp_path / "late.gguf"), "pin": True},
+        {"name": "stuck", "command": ["sh", "-c", "sleep 600"]},
+        {"name": "sound", "source": str(models["full"])},
+    ]
+    with gateway_in_process(model=tables, models_max=2) as server, ThreadPoolExecutor(1) as thread:
+        known = server.gateway.fleet.models
+        late.symlink_to(models["full"])
+        eventually(lambda: known["late"].state == "ready")
+        stuck = thread.submit(post, server, "/completion", {"model": "stuck", "prompt": "Hi"})
+        eventually(lambda: known["stuck"].grant)
+        monkeypatch.setattr(manager, "CONTESTED_LOAD_SECONDS", 0)
+        assert chat(server, HI, model="sound").text
+        assert "needed its room" in stuck.result().text
+
+
+def test_a_request_that_names_no_model_loads_the_one_for_its_task(models, tmp_path):
+    tiny_bert.write(tmp_path / "bert.gguf")
+    (tmp_path / "chat.gguf").symlink_to(models["full"])
+    with gateway("--models-dir", tmp_path, "--models-max", 1) as server:
+        assert chat(server, HI).body["model"] == "chat"
+        assert post(server, "/v1/embeddings", {"input": "a"}).json()["model"] == "bert"
+        assert server.metric("warmslot_model_loads_total") == 2
 
 
 def test_models_that_do_not_fit_together_take_turns_without_being_told(models, monkeypatch):

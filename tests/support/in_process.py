@@ -20,7 +20,7 @@ def gateway_in_process(**settings):
         gateway = Gateway(Settings(cache_dir=cache, threads=1, **settings))
         await stack.enter_async_context(gateway.running())
         port = (await stack.enter_async_context(TestServer(gateway.application()))).port
-        return SimpleNamespace(port=port, url=f"http://127.0.0.1:{port}")
+        return SimpleNamespace(gateway=gateway, port=port, url=f"http://127.0.0.1:{port}")
 
     with background_loop() as run:
         try:

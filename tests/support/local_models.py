@@ -3,7 +3,9 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import psutil
 
 from tests.support.teams import Chat
 
@@ -38,8 +40,9 @@ def one_process_at_a_time(server):
 
 
 def _holds_a_model(child):
-    words = child.as_dict(["cmdline"])["cmdline"] if child.is_running() else []
-    return "engine" in (words or ()) or "--slot-save-path" in (words or ())
+    with suppress(psutil.Error):
+        return bool({"engine", "--slot-save-path"} & {*child.cmdline()})
+    return False
 
 
 def take_turns_across_swaps(server, names, teams):

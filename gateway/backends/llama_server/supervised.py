@@ -3,32 +3,51 @@
 import asyncio
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
+from weakref import WeakKeyDictionary
 
-from engine.protocol.admission import Demand, fit_together
-from gateway.backends.attempt import Attempt, Candidate
-from gateway.backends.driver import PlaceAgainError
+from engine.protocol.errors import RequestError
+from gateway.backends.attempt import Attempt, Candidate, Ticket
+from gateway.backends.backend import Backend
+from gateway.backends.driver import PlaceAgainError, Surroundings
 from gateway.backends.llama_server.contents import Contents
 from gateway.backends.llama_server.driver import LlamaServerDriver
-from gateway.backends.llama_server.slot_files import CONVERSATION
+from gateway.backends.llama_server.guard import exact_tokens
+from gateway.backends.llama_server.slot_files import CONVERSATION, Outgrown
 from gateway.backends.llama_server.slots import RETRY_SECONDS, SlotLease
 
 ASSUMED_REPLY_TOKENS = 1024
+POOL_IS_FULL = "Context size has been exceeded"
 
 
 class SupervisedDriver(LlamaServerDriver):
     """Where slots share one pool, the server would drop idle ones unsaved to make room."""
 
+    def __init__(self, backend: Backend, surroundings: Surroundings, outgrown: Outgrown) -> None:
+        super().__init__(backend, surroundings, outgrown)
+        self._counted = WeakKeyDictionary[Ticket, int]()
+        """A request's cells, where they are known better than by its fingerprint's estimate."""
+        self._in_pool: set[Attempt] = set()
+
     def fits_pool(self, candidate: Candidate, running: Collection[Attempt]) -> bool:
-        everyone = [candidate, *(attempt.candidate for attempt in running)]
-        demands = [Demand(self._cells(one), 0) for one in everyone]
-        return not self.backend.has_one_pool or fit_together(demands, self.backend.profile.context)
+        cells = sum(map(self._cells, [candidate, *(attempt.candidate for attempt in running)]))
+        return not (self.backend.has_one_pool and running) or cells <= self.backend.profile.context
 
     @asynccontextmanager
     async def hold(self, attempt: Attempt) -> AsyncIterator[None]:
-        if self.backend.has_one_pool and attempt.reservation.slot is not None:
-            await asyncio.shield(self._make_room())
-        async with super().hold(attempt):
-            yield
+        ticket, context = attempt.ticket, self.backend.profile.context
+        try:
+            if self.backend.has_one_pool and ticket.call.generates:
+                await self._enter_pool(attempt)
+            async with super().hold(attempt):
+                yield
+        except RequestError as error:
+            is_new = self._counted.get(ticket, 0) < context and not attempt.outcome.chunks
+            if not (self.backend.has_one_pool and is_new and POOL_IS_FULL in error.message):
+                raise
+            self._counted[ticket] = context  # so that it runs alone
+            raise PlaceAgainError from None
+        finally:
+            self._in_pool.discard(attempt)
 
     async def save_cache(self) -> None:
         for slot in self.slots.numbers if self.backend.is_up else ():
@@ -37,6 +56,17 @@ class SupervisedDriver(LlamaServerDriver):
             with suppress(PlaceAgainError):
                 async with self.slots.lease(slot) as lease:
                     await self._save(lease)
+
+    async def _enter_pool(self, attempt: Attempt) -> None:
+        """If the pool overflowed, every request in it would fail."""
+        ticket = attempt.ticket
+        if ticket not in self._counted and (tokens := len(await exact_tokens(attempt))):
+            self._counted[ticket] = tokens + _reply_cells(ticket)
+        if not self.fits_pool(attempt.candidate, self._in_pool):
+            raise PlaceAgainError
+        self._in_pool.add(attempt)
+        if attempt.reservation.slot is not None:
+            await asyncio.shield(self._make_room())
 
     async def _make_room(self) -> None:
         slots = self.slots
@@ -69,5 +99,9 @@ class SupervisedDriver(LlamaServerDriver):
                 self.index.set_blocks(lease.holder, [])
 
     def _cells(self, candidate: Candidate) -> int:
-        limit = candidate.ticket.call.reply_limit or ASSUMED_REPLY_TOKENS
-        return candidate.fingerprint.tokens + min(limit, ASSUMED_REPLY_TOKENS)
+        ticket = candidate.ticket
+        return self._counted.get(ticket) or candidate.fingerprint.tokens + _reply_cells(ticket)
+
+
+def _reply_cells(ticket: Ticket) -> int:
+    return min(ticket.call.reply_limit or ASSUMED_REPLY_TOKENS, ASSUMED_REPLY_TOKENS)

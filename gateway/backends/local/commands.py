@@ -7,9 +7,9 @@ import secrets
 import shlex
 import shutil
 import socket
-import time
 from asyncio.subprocess import STDOUT, Process
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,8 @@ from gateway.config.settings import LocalModel, Settings
 from gateway.tasks import Tasks
 
 POLL_SECONDS = 0.02
-SILENT_START_SECONDS = 600
 KEPT_OUTPUT_BYTES = 2**14
+TOKEN = re.compile(r" (-hft|--hf-token) \S+")
 ERROR_LINE = re.compile(r"^.*(\berror\b|\bfailed\b|^[\d.]* ?E ).*$", re.IGNORECASE | re.MULTILINE)
 
 
@@ -44,7 +44,6 @@ class CommandSupervisor(Supervisor):
         self._folder = folder
         self._key = secrets.token_hex(16)  # or anyone on this machine could get past the scopes
         self._output = b""
-        self._heard_at = 0.0
         self._tasks = Tasks()
 
     def connect(self) -> Client:
@@ -56,15 +55,13 @@ class CommandSupervisor(Supervisor):
         return await python(*script, stderr=STDOUT, env=variables, cwd=self._folder)
 
     async def _wait_until_ready(self, process: Process) -> None:
-        self._output, self._heard_at = b"", time.monotonic()
+        self._output = b""
         reading, client = self._tasks.spawn(self._read_output(process)), self.connect()
         try:
             while process.returncode is None:
                 with suppress(BackendError, RequestError, TimeoutError):
                     await asyncio.wait_for(client.get("/health"), 1)
                     return
-                if time.monotonic() - self._heard_at > SILENT_START_SECONDS:
-                    raise StartupError("Its command has not answered /health for 10 minutes.")
                 await asyncio.sleep(POLL_SECONDS)
         finally:
             await client.close()
@@ -78,7 +75,6 @@ class CommandSupervisor(Supervisor):
         """None of it is shown once it serves, since it can quote prompts."""
         while process.stdout and (data := await process.stdout.read(KEPT_OUTPUT_BYTES)):
             self._output = (self._output + data)[-KEPT_OUTPUT_BYTES:]
-            self._heard_at = time.monotonic()
 
 
 class CommandLauncher(Launcher):
@@ -94,7 +90,7 @@ class CommandLauncher(Launcher):
         self._claim: BaseFileLock | None = None
         self._disk = 0
 
-    @property
+    @cached_property
     def _line(self) -> CommandLine:
         return CommandLine.read(self.model.command or [], self.model.served_name)
 
@@ -105,19 +101,22 @@ class CommandLauncher(Launcher):
 
     async def fetch(self, *, is_offline: bool = False) -> bool:
         program, *_ = self._line.words
-        if not shutil.which(self._folder / program if os.sep in program else program):
+        if not shutil.which(
+            self._folder / program if os.sep in program else program,
+            path=self._line.variables.get("PATH"),
+        ):
             raise StartupError(f"Its command's program, {program}, was not found.")
         commands = sum(model.command is not None for model in self.settings.model)
         self._disk = disk_budget(self.settings) // commands
         return True
 
     async def survey(self, grant: Grant) -> Survey:
-        for file in self._line.model_files:
+        for file in self._line.files:
             if not (self._folder / file).exists():
                 raise StartupError(f"Its command names {file}, which was not found.")
-        plan = f"run as {shlex.join(self._words('PORT', 'FOLDER'))}"
+        plan = TOKEN.sub("", f"run as {shlex.join(self._words('PORT', 'FOLDER'))}")
         weights = Memory(ram=self.weight_bytes())
-        return Survey(least=weights, weights=weights, gpu_memory=0, plan=plan)
+        return Survey(least=weights, weights=weights, task=self.task(), gpu_memory=0, plan=plan)
 
     def configure(self, grant: Grant) -> None:
         [supervisor] = self.supervisors
@@ -130,6 +129,16 @@ class CommandLauncher(Launcher):
         ours |= {"LLAMA_ARG_CACHE_RAM": "0"} if self._disk else {}
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMSLOT_")}
         supervisor.variables = ours | inherited | self._line.variables
+
+    def task(self) -> str:
+        words = {*(self.model.command or ())}
+        if words & {"--rerank", "--reranking"}:
+            return "rerank"
+        return "embedding" if words & {"--embedding", "--embeddings"} else "completion"
+
+    def idle_seconds(self) -> float | None:
+        """Its own sleep would drop its slots unsaved."""
+        return self.model.idle_unload or self._line.sleep_seconds
 
     def traits(self) -> dict[str, Any]:
         return {

@@ -54,6 +54,14 @@ class Launcher(ABC):
     def configure(self, grant: Grant) -> None:
         """Get the supervisors ready for a start."""
 
+    def task(self) -> str:
+        """As far as its settings say."""
+        model = self.model
+        return "rerank" if model.reranking else "embedding" if model.embeddings else "completion"
+
+    def idle_seconds(self) -> float | None:
+        return self.model.idle_unload
+
     def traits(self) -> dict[str, Any]:
         """What its backends are told beyond their profile."""
         return {}

@@ -23,6 +23,7 @@ from gateway.config.settings import Settings
 from gateway.tasks import Tasks
 
 LOOK_AGAIN_SECONDS = 0.25
+LOAD_SECONDS, CONTESTED_LOAD_SECONDS = 3600, 300  # a command may download its model
 RETRY_SECONDS = (2.0, 300.0)  # each try may cost another model its place
 
 log = logging.getLogger(__name__)
@@ -49,14 +50,24 @@ class Manager:
         self._ram = machine.available_memory()
         self._changes = Tasks()
         self._unloads: set[asyncio.Task[None]] = set()
+        self._loads: dict[ManagedModel, asyncio.Task[None]] = {}
         self._restarting = {model: Tasks() for model in self.models}
 
     async def start(self) -> None:
         """Loads those that are wanted from the start, as far as they fit."""
         wanted = [m for m in self.models if m.settings.pin or m.settings.load_on_startup]
         wanted.sort(key=lambda model: not model.settings.pin)
+        turns = asyncio.Semaphore(machine.usable_cores())
+
+        async def look_at(model: ManagedModel) -> None:
+            async with turns:
+                await self._prepare(model, is_offline=True)
+
+        # The first to load must know what to leave for the others.
+        await asyncio.gather(*map(look_at, self.models if len(self.models) > 1 else ()))
         for model in wanted:
-            await self._prepare(model)
+            if model.state != "failed" and not model.is_prepared:
+                await self._prepare(model)
             _insist_on(model)
         fitting: list[ManagedModel] = []
         for model in (model for model in wanted if model.is_prepared):
@@ -79,25 +90,25 @@ class Manager:
             self._wake.clear()
             self._step(time.monotonic())
             self._divide_cores()
-            has_deadline = any(model.waiting or _expiry(model) for model in self.models)
+            has_deadline = any(m.wanted_since is not None or m.expiry for m in self.models)
             with suppress(TimeoutError):
                 async with asyncio.timeout(LOOK_AGAIN_SECONDS if has_deadline else None):
                     await self._wake.wait()
 
     def _step(self, now: float) -> None:
         for model in self.models:
-            is_wanted = bool(model.waiting)
+            is_wanted = model.wanted_since is not None
             if model.state == "failed" and now < model.retry_at:
                 model.turn_away()
             elif is_wanted and model.state in ("stopped", "failed") and not model.is_prepared:
                 model.state = "starting"
                 self._begin(self._prepare(model))
-            elif not (is_wanted or model.running) and 0 < _expiry(model) <= now:
+            elif model.expiry and model.expiry <= now:
                 self._begin_unloading(model)
         applicants = [
-            Applicant(model.name, model.least, next(iter(model.waiting.values())))
+            Applicant(model.name, model.least, since)
             for model in self.models
-            if model.waiting and model.state == "stopped"
+            if model.state == "stopped" and (since := model.wanted_since) is not None
         ]
         swap = next_swap(applicants, self._residents() if applicants else (), self._room, now)
         for model in self.models:
@@ -106,7 +117,7 @@ class Manager:
                 self._begin_unloading(model)
             elif model.name == swap.load:
                 self._grant(model)
-                self._begin(self._load(model))
+                self._loads[model] = self._begin(self._load(model))
                 self._wake.set()  # for the next one that waits
             elif not model.needs_swap:
                 model.admit()
@@ -129,7 +140,7 @@ class Manager:
                 model.grant.memory,
                 is_pinned=model.settings.pin,
                 is_stopping=model.state == "stopping",
-                is_busy=bool(model.running) or model.state == "starting",
+                is_busy=_is_busy(model),
                 is_draining=model.is_draining,
                 last_used=model.last_used,
                 ready_at=None if model.state == "starting" else model.ready_at,
@@ -145,45 +156,59 @@ class Manager:
         memory, models = share_for(model.least, residents, absent, self._room)
         weights = model.survey.weights.ram if model.survey else None
         model.grant, model.state = Grant(memory, models, weights), "starting"
+        model.load_began = time.monotonic()
 
-    def _begin(self, change: Coroutine[Any, Any, None]) -> None:
-        self._changes.spawn(change).add_done_callback(lambda _: self._wake.set())
+    def _begin(self, change: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        (task := self._changes.spawn(change)).add_done_callback(lambda _: self._wake.set())
+        return task
 
     def _begin_unloading(self, model: ManagedModel) -> None:
         """Not even a shutdown cuts this short, since it saves the cache."""
+        change = self._give_up(model) if model.state == "starting" else self._unload(model)
         model.state = "stopping"
-        self._unloads.add(unload := asyncio.create_task(self._unload(model)))
+        self._unloads.add(unload := asyncio.create_task(change))
         unload.add_done_callback(self._unloads.remove)
         unload.add_done_callback(lambda _: self._wake.set())
 
-    async def _prepare(self, model: ManagedModel) -> None:
+    async def _give_up(self, model: ManagedModel) -> None:
+        is_overdue = bool(model.waiting)
+        self._loads[model].cancel()
+        await asyncio.wait([self._loads[model]])
+        await self._unload(model)
+        if is_overdue:
+            self._fail(model, "It was not ready in time, and another model needed its room.")
+
+    async def _prepare(self, model: ManagedModel, *, is_offline: bool = False) -> None:
         """Takes no room, so a long download or a damaged file costs the loaded models nothing."""
         try:
-            await model.launcher.fetch()
+            if not await model.launcher.fetch(is_offline=is_offline):
+                return
             if len(self.models) > 1:
                 model.survey = await model.launcher.survey(Grant(self._room.memory))
+                model.profile = replace(model.profile, capabilities=frozenset({model.survey.task}))
         except Exception as error:  # whatever it is, those who wait must hear of it
-            self._fail(model, error)
+            self._fail(model, str(error))
         else:
             model.state, model.is_prepared = "stopped", True
 
     async def _load(self, model: ManagedModel) -> None:
         assert model.grant
-        launcher, began = model.launcher, time.monotonic()
+        launcher = model.launcher
         try:
             launcher.configure(model.grant)
             starts = (supervisor.start() for supervisor in launcher.supervisors)
-            for error in await asyncio.gather(*starts, return_exceptions=True):
-                if error:
-                    raise error
+            async with asyncio.timeout(LOAD_SECONDS):
+                errors = await asyncio.gather(*starts, return_exceptions=True)
+            for error in filter(None, errors):
+                raise error
             await self._watch(model)
         except Exception as error:
             await self._unload(model)
-            self._fail(model, error)
+            self._fail(model, str(error) or "It was not ready in time.")
             return
         model.state, model.failures, model.loads = "ready", 0, model.loads + 1
         model.ready_at = model.last_used = time.monotonic()
-        model.load_seconds = model.ready_at - began
+        model.load_seconds = model.ready_at - model.load_began
         model.admit()  # at once, or it could lose its place again without having served
 
     async def _watch(self, model: ManagedModel) -> None:
@@ -209,9 +234,9 @@ class Manager:
             await asyncio.gather(*(one.stop() for one in model.launcher.supervisors))
             model.state, model.grant = "stopped", None
 
-    def _fail(self, model: ManagedModel, error: Exception) -> None:
+    def _fail(self, model: ManagedModel, problem: str) -> None:
         shortest, longest = RETRY_SECONDS
-        model.state, model.problem, model.is_prepared = "failed", str(error), False
+        model.state, model.problem, model.is_prepared = "failed", problem, False
         model.retry_at = time.monotonic() + min(longest, shortest * 2 ** min(model.failures, 10))
         model.failures += 1
         if model.waiting:
@@ -219,11 +244,11 @@ class Manager:
         model.turn_away()
 
 
-def _expiry(model: ManagedModel) -> float:
-    """When it is unloaded if nobody uses it. Zero for never."""
-    idle = model.settings.idle_unload
-    is_due = idle and model.state == "ready" and not model.settings.pin
-    return model.last_used + (idle or 0) if is_due else 0
+def _is_busy(model: ManagedModel) -> bool:
+    """A load gives way to another model if nobody waits for it, or if it drags on."""
+    if model.state != "starting":
+        return bool(model.running)
+    return bool(model.waiting) and time.monotonic() - model.load_began < CONTESTED_LOAD_SECONDS
 
 
 def _insist_on(model: ManagedModel) -> None:

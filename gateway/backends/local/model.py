@@ -24,7 +24,7 @@ class ManagedModel:
         self.is_draining = False
         self.problem = ""
         self.failures = self.loads = 0
-        self.retry_at = self.ready_at = self.load_seconds = 0.0
+        self.retry_at = self.load_began = self.ready_at = self.load_seconds = 0.0
         self.is_prepared = False
         self.survey: Survey | None = None
         self.grant: Grant | None = None
@@ -42,6 +42,19 @@ class ManagedModel:
     @property
     def least(self) -> Memory:
         return self.survey.least if self.survey else Memory(ram=self.launcher.weight_bytes())
+
+    @property
+    def wanted_since(self) -> float | None:
+        """By a request that waits, or by its pin."""
+        is_missed = self.settings.pin and self.state in ("stopped", "failed")
+        return next(iter(self.waiting.values()), self.retry_at if is_missed else None)
+
+    @property
+    def expiry(self) -> float | None:
+        """When it is unloaded, unless somebody uses it."""
+        is_idle = self.state == "ready" and not (self.running or self.waiting or self.settings.pin)
+        seconds = is_idle and self.launcher.idle_seconds()
+        return self.last_used + seconds if seconds else None
 
     @property
     def needs_swap(self) -> bool:
@@ -66,8 +79,10 @@ class ManagedModel:
             self._wake.set()
 
     async def reload(self) -> None:
-        async with self.keeping():
-            pass
+        """A request that is keeping it already must not wait for it to drain."""
+        if self.state != "ready":
+            async with self.keeping():
+                pass
 
     def admit(self) -> None:
         for turn in self._take_waiting():
@@ -97,14 +112,6 @@ class ManagedModel:
 
 
 def _guessed_profile(launcher: Launcher) -> Profile:
-    model = launcher.model
-    name, words = model.served_name, {*(model.command or ())}
-    able = "completion"
-    if model.reranking or words & {"--rerank", "--reranking"}:
-        able = "rerank"
-    elif model.embeddings or words & {"--embedding", "--embeddings"}:
-        able = "embedding"
-    context = model.ctx or 0
-    return Profile(
-        "unloaded", name, name, digest(name), context=context, capabilities=frozenset({able})
-    )
+    name, able = launcher.model.served_name, frozenset({launcher.task()})
+    context = launcher.model.ctx or 0
+    return Profile("unloaded", name, name, digest(name), context=context, capabilities=able)

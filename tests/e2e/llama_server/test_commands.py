@@ -1,10 +1,12 @@
 """The gateway starts llama-servers itself, and saves their slots before they go."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import psutil
 import pytest
 
 from tests.support.local_models import states, table, take_turns_across_swaps
-from tests.support.servers import LOGPROBS, chat, eventually, gateway, http, post, user
+from tests.support.servers import LOGPROBS, chat, eventually, gateway, http, post, text, user
 from tests.support.teams import EXACT, TOLERANCE, Chat, keys_toml
 
 HI = [user("Hi")]
@@ -38,6 +40,21 @@ def test_conversations_that_overfill_a_default_servers_pool_all_stay_cached(comm
         for length in (700, 10, 10):
             replies = [one.take_turn(server, length) for one in chats]
         assert all(r.computed <= one.ideal for r, one in zip(replies, chats, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("build", "prompt", "reply"), [("packaged", 900, 8), ("matching", 10, 1200)]
+)
+def test_requests_that_overfill_its_pool_together_take_turns(command, config, prompt, reply):
+    def ask(number):
+        opening = [user(f"Hi {number}"), {"role": "assistant", "content": "Yes"}]
+        return chat(server, [*opening, user(text(number, prompt))], max_tokens=reply).text
+
+    with (
+        gateway(*config(table("one", command=command("-c", 2304)))) as server,
+        ThreadPoolExecutor(3) as threads,
+    ):
+        assert [*map(len, threads.map(ask, range(3)))] == [reply] * 3
 
 
 def test_a_command_is_private_restarted_and_ended_with_its_gateway(command, config, tmp_path):

@@ -14,20 +14,22 @@ def read(command):
 def test_a_command_from_llama_swap_is_taken_as_it_is():
     line = read(
         """
-        CUDA_VISIBLE_DEVICES=0,1 /opt/llama-server --port ${PORT} --host=0.0.0.0 \\
+        CUDA_VISIBLE_DEVICES=0,1 LLAMA_CACHE=~/${MODEL_ID}
+          /opt/llama-server --port ${PORT} --host=0.0.0.0 \\
           -np 2  # it's the large one
           -m "~/my models/a.gguf" --alias ${MODEL_ID} --slot-save-path /tmp
+          --no-slots --api-key secret --api-prefix /x --sleep-idle-seconds 60
           --chat-template-kwargs '{"effort": "$HIGH > low"}' -r '<end>' -r a#b -ot 'exps$|gate=CPU'
         """
     )
     model = f"{Path.home()}/my models/a.gguf"
-    assert line.variables == {"CUDA_VISIBLE_DEVICES": "0,1"}
+    assert line.variables == {"CUDA_VISIBLE_DEVICES": "0,1", "LLAMA_CACHE": f"{Path.home()}/coder"}
     assert line.words == [
         *("/opt/llama-server", "-np", "2", "-m", model, "--alias", "coder"),
         *("--chat-template-kwargs", '{"effort": "$HIGH > low"}'),
         *("-r", "<end>", "-r", "a#b", "-ot", "exps$|gate=CPU"),
     ]
-    assert line.model_files == [model]
+    assert line.model_files == [model] and line.sleep_seconds == 60
 
 
 @pytest.mark.parametrize("word", ["|", "&&", ";", ">log", "2>&1", "$HOME/a", "${models}/a.gguf"])
@@ -35,6 +37,11 @@ def test_what_only_a_shell_would_understand_is_named(word):
     with pytest.raises(StartupError, match="no shell") as refusal:
         read(f"llama-server -m a.gguf {word} x")
     assert word in str(refusal.value)
+
+
+def test_so_is_a_variable_in_a_variable():
+    with pytest.raises(StartupError, match="no shell"):
+        read("LD_LIBRARY_PATH=/opt/lib:$LD_LIBRARY_PATH llama-server")
 
 
 @pytest.mark.parametrize(
