@@ -2,16 +2,25 @@
 
 import asyncio
 import itertools
+import math
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import orjson
+from cachetools import TTLCache
 
 from engine.protocol.blocks import Chain, pack
 from engine.protocol.events import CacheEvent
 from gateway.state.index import Holder, Index, Matches, RemoteMatches
 from gateway.state.ledger import Elsewhere, Lease, Ledger, Loads
-from gateway.state.redis_link import RedisLink
+from gateway.state.redis_link import Check, RedisLink
+
+AUDIT_SECONDS = 1.0
+PLACES_PER_AUDIT = 256
+MEND_SECONDS = 5.0  # a Redis that is short of memory may lose the same place again at once
+FIRST_HAND = ("ram", "disk", "server")
+"""No other replica can know better than this one that such a place has lost a block."""
 
 
 class RedisIndex(Index):
@@ -19,8 +28,12 @@ class RedisIndex(Index):
         super().__init__()
         self._link = link
         self._changed: dict[str, dict[str, int]] = {}
+        self._unaudited: list[tuple[str, str]] = []
+        self._audited_at = time.monotonic()
+        self._mended = TTLCache[Holder, None](math.inf, MEND_SECONDS)
         link.on_refill.append(self._refill)
         link.on_renewal = self._renew
+        link.checks.append(self._audit)
 
     def change(self, owner: str, event: CacheEvent) -> None:
         super().change(owner, event)
@@ -32,13 +45,21 @@ class RedisIndex(Index):
         self._changed.pop(owner, None)
 
     async def look_up(self, blocks: Chain, owners: Collection[str]) -> RemoteMatches:
-        version = self._link.written
-        found = await self._link.ask("match", pack(blocks), list(owners)) if blocks else None
-        if found is None:
+        if not blocks:
             return RemoteMatches()
-        return RemoteMatches(
-            {Holder.at(owner, place): count for owner, place, count in found}, version
-        )
+        version = self._link.written
+        own = [
+            (owner, place)
+            for owner in owners
+            for place, held in self.owners.get(owner, {}).items()
+            if blocks[0] in held
+        ]
+        answer = await self._link.ask("look_up", pack(blocks), list(owners), own)
+        if answer is None:
+            return RemoteMatches()
+        damaged, found = answer
+        matches = {Holder.at(owner, place): count for owner, place, count in found}
+        return RemoteMatches(matches, version, {Holder.at(*holder) for holder in damaged})
 
     def match(self, blocks: Chain, owners: Collection[str], remote: RemoteMatches) -> Matches:
         def is_newer_here(holder: Holder) -> bool:
@@ -48,12 +69,38 @@ class RedisIndex(Index):
         seen = {
             h: n for h, n in remote.matches.items() if h.owner in owners and not is_newer_here(h)
         }
-        return seen | {holder: count for holder, count in local.items() if is_newer_here(holder)}
+        return seen | {
+            holder: max(count, seen.get(holder, 0))
+            for holder, count in local.items()
+            if is_newer_here(holder) or holder in remote.damaged or holder.kind in FIRST_HAND
+        }
 
     def _write(self, owner: str, event: CacheEvent) -> None:
         for part in event.parts():
             self._link.tell("change", owner, part.place, part.change, pack(part.blocks))
         self._changed.setdefault(owner, {})[event.place] = self._link.told
+
+    def _audit(self) -> Check | None:
+        """Asks of each place in turn whether Redis has evicted it."""
+        if time.monotonic() - self._audited_at < AUDIT_SECONDS:
+            return None
+        self._audited_at = time.monotonic()
+        if not self._unaudited:
+            self._unaudited = [(o, place) for o, places in self.owners.items() for place in places]
+        places = self._unaudited[-PLACES_PER_AUDIT:]
+        del self._unaudited[-PLACES_PER_AUDIT:]
+        return ("audit", places), self._mend
+
+    def _mend(self, damaged: list[tuple[str, str]]) -> None:
+        for owner, place in damaged:
+            holder, blocks = Holder.at(owner, place), self.owners.get(owner, {}).get(place)
+            if not blocks or holder in self._mended:
+                continue
+            self._mended[holder] = None
+            parts = list(CacheEvent(place, "add", list(blocks)).parts())
+            first = pack(parts[0].blocks[:1])  # shows whether it was evicted again halfway
+            for part in parts:
+                self._link.tell("mend", owner, place, pack(part.blocks), first, part is parts[-1])
 
     def _renew(self) -> None:
         for owner in self.owners:
@@ -74,7 +121,8 @@ class RedisLedger(Ledger):
         self._serials = itertools.count(1)
         self._changed: dict[str, int] = {}
         self._lists: set[str] = set()
-        link.on_refill.append(self._refill)
+        link.on_refill.insert(0, self._refill)  # before the index, which is far larger
+        link.checks.append(self._follow_lists)
 
     async def lease(self, name: str, capacity: int = 1) -> Lease | None:
         own = await super().lease(name, capacity)
@@ -117,7 +165,8 @@ class RedisLedger(Ledger):
     async def read(self, name: str) -> str:
         if self._is_in_redis(name):
             value = await self._link.ask("read", name)
-            if value is not None and self._is_in_redis(name):
+            is_missing = value is None or not (value or self.presence.is_current)
+            if not is_missing and self._is_in_redis(name):
                 self._keep(name, value)
                 return str(value)
         return await super().read(name)
@@ -129,6 +178,8 @@ class RedisLedger(Ledger):
 
     async def enrol(self, name: str, *words: str) -> list[str]:
         self._lists.add(name)
+        if not self.presence.is_current:  # Redis may have yet to be refilled
+            words = (*self._records.get(name, "").split(), *words)
         if (listed := await self._link.ask("enrol", name, words)) is not None:
             self._keep(name, listed)
         return await super().enrol(name, *words)
@@ -138,7 +189,7 @@ class RedisLedger(Ledger):
         self._link.tell("spend", name, tokens, per_minute)
 
     async def debt(self, name: str, per_minute: int) -> float:
-        shared = await self._link.ask("spend", name, 0, per_minute)
+        shared = await self._link.ask("debt", name, per_minute)
         return max(float(shared or 0), await super().debt(name, per_minute))
 
     def report(self, loads: Loads) -> None:
@@ -165,10 +216,24 @@ class RedisLedger(Ledger):
             value = self._records.get(name, "")
             if name in self._lists:
                 self._link.tell("enrol", name, value.split())
-            elif self._is_in_redis(name):
-                self._link.tell("refill", name, value)
-            else:
+            elif not self._is_in_redis(name):
                 self.write(name, value)
+            elif value:
+                self._link.tell("refill", name, value)
+        for name, debt in self._debts.items():
+            if tokens := self._own_debt(name, debt.per_minute):
+                self._link.tell("owe_at_least", name, tokens, debt.per_minute)
+
+    def _follow_lists(self) -> Check:
+        """A replica that has left the roster cannot refill its words, so we must have them."""
+
+        def merge(lists: dict[str, str]) -> None:
+            for name, listed in dict(lists).items():
+                if self._is_in_redis(name):
+                    words = f"{listed} {self._records.get(name, '')}".split()
+                    self._keep(name, " ".join(dict.fromkeys(words)))
+
+        return ("lists", list(self._lists)), merge
 
     def _is_in_redis(self, name: str) -> bool:
         """Questions overtake writes, so our own last change may not have arrived."""

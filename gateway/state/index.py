@@ -47,6 +47,8 @@ class RemoteMatches:
     matches: Matches = field(default_factory=dict)
     version: int = -1
     """Our own changes after this one may be missing from `matches`."""
+    damaged: Collection[Holder] = ()
+    """Holders of which Redis has lost some blocks, or all."""
 
 
 class Index:

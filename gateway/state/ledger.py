@@ -29,6 +29,12 @@ class Elsewhere(NamedTuple):
     loads: Loads = {}
 
 
+class Debt(NamedTuple):
+    tokens: float
+    since: float
+    per_minute: int
+
+
 class Ledger:
     """The ledger of a gateway that is on its own. A lease's note is the record of the same name."""
 
@@ -37,7 +43,7 @@ class Ledger:
         self.presence = Presence()
         self._records = {} if records is None else records
         self._inherited = set(self._records)
-        self._debts: dict[str, tuple[float, float]] = {}
+        self._debts: dict[str, Debt] = {}
 
     async def lease(self, name: str, capacity: int = 1) -> Lease | None:
         if self.held[name] >= capacity:
@@ -78,7 +84,8 @@ class Ledger:
         return listed
 
     def spend(self, name: str, tokens: int, per_minute: int) -> None:
-        self._debts[name] = (max(0.0, self._own_debt(name, per_minute) + tokens), time.monotonic())
+        owed = max(0.0, self._own_debt(name, per_minute) + tokens)
+        self._debts[name] = Debt(owed, time.monotonic(), per_minute)
 
     async def debt(self, name: str, per_minute: int) -> float:
         """The tokens spent and not yet forgiven, which happens steadily at `per_minute`."""
@@ -100,5 +107,5 @@ class Ledger:
             self._records.pop(name, None)
 
     def _own_debt(self, name: str, per_minute: int) -> float:
-        debt, since = self._debts.get(name, (0.0, 0.0))
+        debt, since, _ = self._debts.get(name, (0.0, 0.0, 0))
         return max(0.0, debt - (time.monotonic() - since) * per_minute / 60)

@@ -9,6 +9,7 @@ import time
 SILENT_SECONDS = 2.5
 # The others miss a replica after that long, and may act on news that is that old.
 WAIT_TO_STRAY_SECONDS = 2 * SILENT_SECONDS
+LAPSE_SECONDS = 10  # a silent replica's leases and loads count for this long
 STRAY_SECONDS = 900
 CLOCK_SKEW_SECONDS = 60
 
@@ -67,6 +68,11 @@ class Roster(Presence):
         self._strays_until = 0.0 if shortest is None else time.time() - shortest + allowed
 
     def lose(self) -> None:
+        if self._lost_at is None:
+            self._lost_at = time.monotonic()
+
+    def lose_anew(self) -> None:
+        """We may have announced ourselves meanwhile, so the wait to stray starts again."""
         self._lost_at = time.monotonic()
 
     def silences(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 import logging
 import secrets
 import time
@@ -11,23 +12,32 @@ from importlib.resources import files
 from typing import Any
 
 import orjson
-from redis.exceptions import NoScriptError, RedisClusterException, RedisError
+from redis.exceptions import NoScriptError, RedisError
 
 from engine.protocol.errors import StartupError
-from gateway.state.presence import Roster
-from gateway.state.redis_urls import connect, without_secrets
+from gateway.state import presence, redis_urls
+from gateway.state.redis_primary import FAILURES, KEY_PREFIX, Primary, reason_for
 from gateway.tasks import Tasks, timeout_while_awake
 
-KEY_PREFIX = "{warmslot}"
 ANSWER_SECONDS = 0.25
 WRITE_SECONDS = 3.0
+CONNECT_SECONDS = 1.5
 HEARTBEAT_SECONDS = 1.0
 RENEW_SECONDS = 3600
 OPERATIONS_PER_WRITE = 64
-FAILURES = (RedisError, RedisClusterException, OSError, TimeoutError)
 
 Operation = tuple[Any, ...]
+Check = tuple[Operation, Callable[[Any], None]]
+"""A question, and who takes its answer."""
 log = logging.getLogger(__name__)
+
+
+class ForgottenError(RedisError):
+    """Redis has lost the ledger, or has not heard from this replica for too long."""
+
+
+class FailoverError(RedisError):
+    """The sentinels have chosen another primary."""
 
 
 class Script:
@@ -48,11 +58,17 @@ class RedisLink:
         self.written = 0
         """How many of the `told` operations Redis has."""
         self.loads = "{}"
-        self.roster = Roster()
+        self.roster = presence.Roster()
         self.on_refill: list[Callable[[], None]] = []
         self.on_renewal: Callable[[], None] = lambda: None
-        self._address = without_secrets(url)
-        self._redis = connect(url)
+        self.checks: list[Callable[[], Check | None]] = []
+        """These ride with each announcement."""
+        self._url = redis_urls.parse(url)
+        self._primary = Primary(self._url)
+        self._joined_at = self._primary.address
+        self._epoch = ""
+        self._serials = itertools.count(1)
+        self._confirmed_serial = 0
         self._replica = secrets.token_hex(8)
         self._questions: list[tuple[Operation, asyncio.Future[Any]]] = []
         self._unwritten: list[Operation] = []
@@ -63,16 +79,18 @@ class RedisLink:
 
     async def start(self) -> None:
         try:
-            asked_at = time.monotonic()
-            _, silences = await self._run([("report", self.loads), ("announce",)], WRITE_SECONDS)
+            await self._primary.find()
+            await self._join(WRITE_SECONDS)
+            self.is_up = True
+            await self._write()
         except FAILURES as error:
-            await self._redis.aclose()
-            reason = str(error) or "it does not answer"
-            raise StartupError(f"Cannot use Redis at {self._address}: {reason}") from None
-        self.is_up = True
-        self.roster.hear(dict(silences), asked_at)
+            self.is_up = False
+            await self._primary.close()
+            reason = self._url.without_secrets(reason_for(error))
+            raise StartupError(f"Cannot use Redis at {self._url.label}: {reason}") from None
         self._tasks.spawn(self._write_forever())
         self._tasks.spawn(self._renew_forever())
+        self._tasks.spawn(self._watch_forever())
 
     async def close(self) -> None:
         await self.settle()
@@ -81,8 +99,7 @@ class RedisLink:
         if self.is_up and self.written >= self._refilled_at:
             with suppress(*FAILURES):
                 await self._run([("leave",)], WRITE_SECONDS)
-        with suppress(*FAILURES):
-            await self._redis.aclose()
+        await self._primary.close()
 
     async def ask(self, *operation: Any) -> Any:
         """The operation's result, or None if Redis cannot say in time."""
@@ -116,9 +133,9 @@ class RedisLink:
         """A round trip of its own. The caller limits its time, and handles the `FAILURES`."""
         arguments = (1, KEY_PREFIX, *arguments)
         try:
-            return await self._redis.execute_command("EVALSHA", script.sha, *arguments)
+            return await self._primary.client.execute_command("EVALSHA", script.sha, *arguments)
         except NoScriptError:
-            return await self._redis.execute_command("EVAL", script.text, *arguments)
+            return await self._primary.client.execute_command("EVAL", script.text, *arguments)
 
     async def _ask_together(self) -> None:
         questions, self._questions = self._questions, []
@@ -136,6 +153,13 @@ class RedisLink:
         while True:
             await asyncio.sleep(RENEW_SECONDS)
             self.on_renewal()
+            self.tell("sweep")
+
+    async def _watch_forever(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            if self.is_up and await self._primary.has_moved():
+                self._go_down(FailoverError())
 
     async def _write_forever(self) -> None:
         while True:
@@ -143,10 +167,11 @@ class RedisLink:
                 async with asyncio.timeout(HEARTBEAT_SECONDS):
                     await self._has_work.wait()
             try:
-                await self._write()
+                await (self._write() if self.is_up else self._come_back())
             except FAILURES as error:
                 self._go_down(error)
-                await asyncio.sleep(HEARTBEAT_SECONDS)
+                if not isinstance(error, ForgottenError):
+                    await asyncio.sleep(HEARTBEAT_SECONDS)
             self._has_written.set()
 
     async def _write(self) -> None:
@@ -154,37 +179,66 @@ class RedisLink:
         del self._unwritten[: len(batch)]
         if not self._unwritten:
             self._has_work.clear()
-        reached, was_up = self.told - len(self._unwritten), self.is_up
-        # A Redis that is merely slow stays out until it can answer questions in time again.
-        seconds = WRITE_SECONDS if was_up else ANSWER_SECONDS / 2
+        reached, serial = self.told - len(self._unwritten), next(self._serials)
         # The others take an announcement to mean that they have heard all that we did meanwhile.
-        announces, asked_at = was_up and reached >= self._refilled_at, time.monotonic()
-        operations = [("is_known",), ("report", self.loads), *batch]
-        is_known, *results = await self._run(operations + [("announce",)] * announces, seconds)
-        if was_up and is_known:
-            self.written = reached
-            if announces and self.is_up:
-                self.roster.hear(dict(results[-1]), asked_at)
-            return
-        log.info("Redis at %s is back, and the map is being refilled", self._address)
+        checks = self._announcement() if reached >= self._refilled_at else []
+        writing = ("batch", serial, self.loads, presence.LAPSE_SECONDS, batch)
+        _, *answers = await self._run([writing, *(asked for asked, _ in checks)], WRITE_SECONDS)
+        self.written, self._confirmed_serial = reached, serial
+        if self.is_up:
+            for (_, take), answer in zip(checks, answers, strict=True):
+                take(answer)
+
+    def _announcement(self) -> list[Check]:
+        asked_at = time.monotonic()
+
+        def hear(silences: dict[str, float] | bool) -> None:
+            if isinstance(silences, bool):
+                self.roster.lose()
+            else:
+                self.roster.hear(dict(silences), asked_at)
+
+        riders = (check for make in self.checks if (check := make()))
+        return [(("announce", presence.SILENT_SECONDS), hear), *riders]
+
+    async def _come_back(self) -> None:
+        await self._primary.find()
+        await self._evaluate([], CONNECT_SECONDS)  # connecting takes several round trips
+        # A Redis that is merely slow stays out until it can answer questions in time again.
+        await self._join(ANSWER_SECONDS / 2)
+        log.info("Redis at %s is back, and the map is being refilled", self._url.label)
         self.is_up = True
-        self.roster.lose()
-        self.tell("recall", self.roster.silences())
+        self.roster.lose_anew()
         for refill in self.on_refill:
             refill()
         self._refilled_at = self.told
+        self._has_work.set()
+
+    async def _join(self, seconds: float) -> None:
+        serial, address = next(self._serials), self._primary.address
+        past = (address != self._joined_at, self.roster.silences())
+        joining = ("join", serial, self.loads, presence.LAPSE_SECONDS, *past)
+        [self._epoch] = await self._run([joining], seconds)
+        self._confirmed_serial, self._joined_at = serial, address
 
     def _go_down(self, error: Exception) -> None:
         if self.is_up:
             reason = type(error).__name__
             log.warning(
-                "Redis at %s failed (%s); routing from local knowledge", self._address, reason
+                "Redis at %s failed (%s); routing from local knowledge", self._url.label, reason
             )
-            self.roster.lose()
+            self.roster.lose_anew()
         self.is_up = False
         self._unwritten.clear()
+        if isinstance(error, ForgottenError):
+            self._has_work.set()
 
     async def _run(self, operations: list[Operation], seconds: float) -> list[Any]:
+        if (results := await self._evaluate(operations, seconds)) is None:
+            raise ForgottenError("it has evicted the ledger")
+        return list(results)
+
+    async def _evaluate(self, operations: list[Operation], seconds: float) -> Any:
+        member = (self._replica, self._epoch, self._confirmed_serial)
         async with timeout_while_awake(seconds):
-            reply = await self.evaluate(SCRIPT, self._replica, orjson.dumps(operations))
-        return list(orjson.loads(reply))
+            return orjson.loads(await self.evaluate(SCRIPT, *member, orjson.dumps(operations)))

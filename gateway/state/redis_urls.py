@@ -1,60 +1,91 @@
-"""From a URL to a client of plain Redis, Sentinel or Cluster."""
+"""What a URL says of a plain Redis, a Sentinel service or a Cluster."""
 
+import re
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from redis.asyncio import Redis, RedisCluster, Sentinel
+from redis.asyncio import Redis
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisClusterException
 
 from engine.protocol.errors import StartupError
 
+Address = tuple[str, int]
+Options = dict[str, Any]
 
-def connect(url: str) -> Any:
-    """`redis://`, `rediss://` and `unix://`, and the first two with `+sentinel` or `+cluster`."""
-    scheme, separator, rest = url.strip().partition("://")
-    scheme, rest = (scheme, rest) if separator else ("redis", scheme)
-    scheme, _, topology = scheme.partition("+")
-    url = f"{scheme}://{rest}"
+DEFAULT_PORTS = {"": 6379, "cluster": 6379, "sentinel": 26379}
+FORMS = (
+    "redis://[user:password@]host:port[/db], rediss:// or unix://, "
+    "redis+sentinel://host:port,host:port/service or redis+cluster://host:port,host:port"
+)
+
+
+@dataclass(frozen=True)
+class RedisUrl:
+    label: str
+    """For logs and errors."""
+    topology: str
+    seeds: list[Address]
+    """The sentinels or the cluster's nodes, which know where the primary is."""
+    service: str
+    options: Options = field(repr=False)
+    seed_options: Options = field(repr=False)
+
+    def without_secrets(self, text: str) -> str:
+        """A server may quote the command that it refuses."""
+        for name, value in (*self.options.items(), *self.seed_options.items()):
+            if name.endswith("password") and value:
+                text = text.replace(value, "***")
+        return text
+
+
+def client(options: Options, address: Address | None = None) -> Any:
     # We set the time limits. The library's own can swallow a cancellation on Python 3.11.
-    options: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "socket_timeout": None}
+    # The one retry replaces a connection that has died while idle. The scripts allow for it.
+    defaults: Options = {"retry": Retry(NoBackoff(), 1), "socket_timeout": None}
+    return Redis(
+        **defaults | options | ({"host": address[0], "port": address[1]} if address else {})
+    )
+
+
+def parse(url: str) -> RedisUrl:
     try:
-        if topology == "sentinel":
-            return _sentinel_client(url, options)
-        if topology == "cluster":
-            return RedisCluster.from_url(url, **options)
-        if not topology:
-            return Redis.from_url(url, **options)
-        raise ValueError("after the + comes sentinel or cluster")
-    except (ValueError, TypeError, RedisClusterException) as error:
-        raise StartupError(f"The Redis URL is not valid: {error}") from None
+        return _parse(url.strip())
+    except (ValueError, TypeError):  # whose text may quote a part of the password
+        raise StartupError(
+            f"The Redis URL is not valid. Its forms are {FORMS}. Options after the ? are those of "
+            "redis-py, and special characters in a password must be percent-encoded."
+        ) from None
 
 
-def _sentinel_client(url: str, options: dict[str, Any]) -> Any:
-    """The form is `[user:password@]host:port,host:port/service[/db]`."""
-    parts = urlsplit(url)
+def _parse(url: str) -> RedisUrl:
+    parts = urlsplit(url if re.match(r"[\w+]+://", url) else f"redis://{url}")
+    scheme, _, topology = parts.scheme.partition("+")
     login, at, hosts = parts.netloc.rpartition("@")
-    service, _, database = parts.path.strip("/").partition("/")
-    if not service:
-        raise ValueError("a Sentinel URL ends in the service's name")
-    master: dict[str, Any] = dict(
-        parse_url(parts._replace(netloc=f"{login}{at}master", path=f"/{database}").geturl())
-    )
-    del master["host"]
-    if master.pop("connection_class", None):
-        master["ssl"] = True
-    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
-    tls = {key: value for key, value in master.items() if key.startswith("ssl")}
-    watching = (
-        tls | options | {"password": master.pop("sentinel_password", None), "socket_timeout": 0.5}
-    )
-    sentinel = Sentinel(
-        [(a.hostname or "", a.port or 26379) for a in addresses], sentinel_kwargs=watching
-    )
-    return sentinel.master_for(unquote(service), **options | master)
-
-
-def without_secrets(url: str) -> str:
-    return url.rpartition("@")[2].rpartition("://")[2].partition("?")[0]
+    is_login_cut_short = re.search(r"^[^=]*@", parts.query) or (hosts and "@" in parts.path)
+    if topology not in DEFAULT_PORTS or parts.fragment or is_login_cut_short:
+        raise ValueError
+    service, path, seeds = "", parts.path, []
+    if topology == "sentinel":
+        service, _, path = path.strip("/").partition("/")
+        if not service:
+            raise StartupError("The Redis URL is not valid: it must end in the service's name.")
+        path = f"/{path}"
+    for host in hosts.split(",") if topology else ():
+        seed = urlsplit(f"//{host}")
+        seeds.append((seed.hostname or "localhost", seed.port or DEFAULT_PORTS[topology]))
+    first = hosts.partition(",")[0] if topology else hosts
+    options: Options = dict(parse_url(f"{scheme}://{login}{at}{first}{path}?{parts.query}"))
+    options.pop("connection_class", None)
+    if scheme == "unix":
+        options["unix_socket_path"] = options.pop("path", None)
+    options["ssl"] = scheme == "rediss"
+    seed_options = options
+    if topology == "sentinel":
+        seed_options = {name: value for name, value in options.items() if name.startswith("ssl")}
+        for name in ("username", "password"):
+            seed_options[name] = options.pop(f"sentinel_{name}", None)
+    client(options)  # refuses an unknown option
+    return RedisUrl(hosts + parts.path, topology, seeds, unquote(service), options, seed_options)

@@ -1,7 +1,8 @@
 -- One operation on the shelves, whose rules are in shelves.py. Every key expires.
 local prefix = KEYS[1] .. ':shelves-v1:'
 local budget, kept_ms, bookkeeping = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
-local FIRST, EXPIRIES_PER_WRITE = 5, 1000
+local answer_key, operation = prefix .. 'answer:' .. ARGV[4], ARGV[5]
+local FIRST, EXPIRIES_PER_WRITE, ANSWER_SECONDS = 6, 1000, 30
 local call = redis.call
 local clock = call('TIME')
 local now = clock[1] * 1e6 + clock[2]
@@ -65,7 +66,6 @@ function ops.write()
   for i = FIRST, #ARGV, 3 do
     local name, data = ARGV[i], ARGV[i + 1]
     call('HSET', entry_key(name), 'data', data, 'parent', ARGV[i + 2])
-    -- The client repeats a write whose answer it has lost.
     if use(name, label_of(name, #data)) then resize(shelf_of(name), #data + bookkeeping) end
   end
   make_room()
@@ -103,7 +103,11 @@ function ops.delete()
   return existed
 end
 
-local result = ops[ARGV[4]]()
+-- The client repeats a call whose answer it has lost, and then gets the answer of the first time.
+local earlier = call('GET', answer_key)
+if earlier then return tonumber(earlier) end
+local result = ops[operation]()
+if operation == 'write' or result == 1 then call('SET', answer_key, result, 'EX', ANSWER_SECONDS) end
 for shelf in pairs(used_shelves) do
   for _, key in ipairs({ shelf_key(shelf), everything, sizes_key }) do
     call('PEXPIRE', key, ARGV[2])

@@ -1,10 +1,12 @@
 """The shelves in Redis. They have no local copy: another replica may have deleted an entry."""
 
 import asyncio
+import secrets
 from collections.abc import Collection
 from typing import Any
 
-from gateway.state.redis_link import FAILURES, RedisLink, Script
+from gateway.state.redis_link import RedisLink, Script
+from gateway.state.redis_primary import FAILURES
 from gateway.state.shelves import (
     BOOKKEEPING_BYTES,
     BUDGET_BYTES,
@@ -13,6 +15,7 @@ from gateway.state.shelves import (
     TooLargeError,
     UnavailableError,
 )
+from gateway.tasks import timeout_while_awake
 
 SCRIPT = Script("shelves.lua")
 WAIT_SECONDS = 3.0
@@ -44,8 +47,9 @@ class RedisShelves:
     async def _run(self, *operation: object) -> Any:
         if not self._link.is_up:
             raise UnavailableError
+        call_id = secrets.token_hex(8)
         try:
-            async with asyncio.timeout(WAIT_SECONDS), self._connections:
-                return await self._link.evaluate(SCRIPT, *self._settings, *operation)
+            async with timeout_while_awake(WAIT_SECONDS), self._connections:
+                return await self._link.evaluate(SCRIPT, *self._settings, call_id, *operation)
         except FAILURES as error:
             raise UnavailableError from error

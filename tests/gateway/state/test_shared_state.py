@@ -2,28 +2,27 @@
 
 import asyncio
 import signal
-import time
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 from redis import Redis
 
-from bench import servers, tools
+from bench import servers
 from engine.protocol.blocks import chain, root_hash
 from engine.protocol.events import CacheEvent
 from engine.protocol.tokens import as_tokens
-from gateway.state.in_redis import RedisIndex, RedisLedger
 from gateway.state.index import Holder, Index
 from gateway.state.ledger import Ledger
 from gateway.state.redis_link import RedisLink
-from gateway.state.redis_urls import connect
+from gateway.state.redis_primary import Primary
+from gateway.state.redis_urls import parse
 from gateway.state.shelves import BOOKKEEPING_BYTES, Entry, Shelves, TooLargeError
 from gateway.state.shelves_in_redis import RedisShelves
+from tests.gateway.state.replicas import BLOCKS, cluster_node, match, replica, sentinel
 from tests.support.certificates import self_signed
 from tests.support.servers import eventually
 
-BLOCKS = chain(root_hash("model", ""), as_tokens(range(64 * 3000)))
 OTHER_SCOPE = chain(root_hash("model", "other"), as_tokens(range(64 * 10)))
 
 
@@ -36,8 +35,7 @@ def start_redis(kind, stack, folder):
         stack.enter_context(servers.redis("--tls-port", port, *files))
         return f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}"
     if kind == "cluster":
-        bus = ("--cluster-port", servers.free_port(), "--cluster-announce-ip", "127.0.0.1")
-        node = stack.enter_context(servers.redis("--cluster-enabled", "yes", "--dir", folder, *bus))
+        node = stack.enter_context(cluster_node(folder))
         admin = Redis(port=node.port)
         admin.execute_command("CLUSTER ADDSLOTSRANGE 0 16383")
         eventually(
@@ -47,25 +45,9 @@ def start_redis(kind, stack, folder):
     master = stack.enter_context(servers.redis("--requirepass", "p@ss"))
     if kind == "plain":
         return f":p%40ss@127.0.0.1:{master.port}/2"
-    port = servers.free_port()
-    (file := folder / "sentinel.conf").write_text(
-        f"port {port}\nbind 127.0.0.1\nsentinel monitor map 127.0.0.1 {master.port} 1\n"
-        "sentinel auth-pass map p@ss\n"
-    )
-    stack.enter_context(
-        servers.Server([tools.redis_server(), file, "--sentinel"], port, servers.is_listening)
-    )
+    lines = (f"sentinel monitor map 127.0.0.1 {master.port} 1", "sentinel auth-pass map p@ss")
+    port = stack.enter_context(sentinel(folder, *lines)).port
     return f"redis+sentinel://:p%40ss@127.0.0.1:{servers.free_port()},127.0.0.1:{port}/map"
-
-
-@asynccontextmanager
-async def replica(url):
-    link = RedisLink(url)
-    await link.start()
-    try:
-        yield link, RedisIndex(link), RedisLedger(link)
-    finally:
-        await link.close()
 
 
 @pytest.fixture(scope="module", params=["process", "plain", "tls", "sentinel", "cluster"])
@@ -83,10 +65,6 @@ async def sides(url):
         return
     async with replica(url) as (_, *writer), replica(url) as (_, *reader):
         yield *writer, *reader
-
-
-async def match(index, blocks, owners):
-    return index.match(blocks, owners, await index.look_up(blocks, owners))
 
 
 async def test_the_index_finds_each_holders_longest_prefix(sides):
@@ -158,7 +136,7 @@ async def test_without_redis_the_local_copy_serves_and_then_refills_it(fault):
                 redis.process.send_signal(signal.SIGSTOP if fault == "frozen" else signal.SIGKILL)
             index.change("a", CacheEvent("ram", "add", BLOCKS[3:5]))
             assert await match(index, BLOCKS, ["a"]) == expected
-            assert ledger.is_valid(await ledger.lease("slot")) == (fault == "flushed")
+            assert not ledger.is_valid(await ledger.lease("slot"))
             redis.start() if fault == "restarted" else redis.process.send_signal(signal.SIGCONT)
 
             async with replica(redis.url) as (_, other, theirs), asyncio.timeout(20):
@@ -198,7 +176,8 @@ async def test_a_link_closes_whatever_it_is_in_the_middle_of(steps):
         for _ in range(steps):
             await asyncio.sleep(0)
         closed, _ = await asyncio.wait([asyncio.create_task(link.close())], timeout=10)
-        assert closed and not Redis(port=redis.port).hgetall("{warmslot}:roster")
+        async with replica(redis.url) as (other, *_):
+            assert closed and not other.roster.silences()
 
 
 async def test_records_and_lists_are_shared(sides):
@@ -214,25 +193,6 @@ async def test_records_and_lists_are_shared(sides):
     assert await second.enrol("list", "a", "ab") == ["ab", "a"]
 
 
-async def test_a_redis_that_is_emptied_learns_again_of_records_and_of_a_missing_replica():
-    with servers.redis() as redis:
-        store = Redis(port=redis.port)
-        store.hset("{warmslot}:roster", "missing", time.time() - 100)
-        async with replica(redis.url) as (_, _, ledger):
-            ledger.write("record", "value")
-            await ledger.enrol("list", "a")
-            await ledger.lease("slot")
-            ledger.release("slot", "a note")
-            await ledger.settle()
-            store.flushall()
-            await asyncio.to_thread(eventually, lambda: store.hlen("{warmslot}:roster") == 2)
-            async with replica(redis.url) as (_, _, other):
-                assert other.presence.strays_until > time.time()
-                assert await other.read("record") == "value"
-                assert await other.enrol("list") == ["a"]
-                assert (await other.lease("slot")).note == ""
-
-
 DATA = bytes(range(256)) * 4
 SIZE = len(DATA) + BOOKKEEPING_BYTES
 AMPLE = 2**30
@@ -244,7 +204,8 @@ async def shelving(url):
     if not url:
         yield Shelves
         return
-    async with connect(url) as admin:
+    await (primary := Primary(parse(url))).find()
+    async with primary.client as admin:
         await admin.flushdb()
     async with replica(url) as (link, *_):
         yield lambda **limits: RedisShelves(link, **limits)
