@@ -30,7 +30,7 @@ class RedisIndex(Index):
         self._changed: dict[str, dict[str, int]] = {}
         self._unaudited: list[tuple[str, str]] = []
         self._audited_at = time.monotonic()
-        self._mended = TTLCache[Holder, None](math.inf, MEND_SECONDS)
+        self._mended: TTLCache[Holder, None] = TTLCache(math.inf, MEND_SECONDS)
         link.on_refill.append(self._refill)
         link.on_renewal = self._renew
         link.checks.append(self._audit)

@@ -73,6 +73,7 @@ class RedisLink:
         self._questions: list[tuple[Operation, asyncio.Future[Any]]] = []
         self._unwritten: list[Operation] = []
         self._refilled_at = 0
+        self._came_back_at = 0.0
         self._has_work = asyncio.Event()
         self._has_written = asyncio.Event()
         self._tasks = Tasks()
@@ -202,6 +203,8 @@ class RedisLink:
         return [(("announce", presence.SILENT_SECONDS), hear), *riders]
 
     async def _come_back(self) -> None:
+        # A Redis that evicts whatever it gets must not keep us refilling it.
+        await asyncio.sleep(self._came_back_at + HEARTBEAT_SECONDS - time.monotonic())
         await self._primary.find()
         await self._evaluate([], CONNECT_SECONDS)  # connecting takes several round trips
         # A Redis that is merely slow stays out until it can answer questions in time again.
@@ -211,7 +214,7 @@ class RedisLink:
         self.roster.lose_anew()
         for refill in self.on_refill:
             refill()
-        self._refilled_at = self.told
+        self._refilled_at, self._came_back_at = self.told, time.monotonic()
         self._has_work.set()
 
     async def _join(self, seconds: float) -> None:

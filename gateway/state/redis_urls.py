@@ -45,9 +45,8 @@ def client(options: Options, address: Address | None = None) -> Any:
     # We set the time limits. The library's own can swallow a cancellation on Python 3.11.
     # The one retry replaces a connection that has died while idle. The scripts allow for it.
     defaults: Options = {"retry": Retry(NoBackoff(), 1), "socket_timeout": None}
-    return Redis(
-        **defaults | options | ({"host": address[0], "port": address[1]} if address else {})
-    )
+    node: Options = {"host": address[0], "port": address[1]} if address else {}
+    return Redis(**defaults | options | node)
 
 
 def parse(url: str) -> RedisUrl:

@@ -70,13 +70,20 @@ async def watched(tmp_path):
         yield primary, standby, watcher
 
 
-async def test_a_frozen_primary_is_replaced_past_a_first_sentinel_that_is_frozen(watched, tmp_path):
+async def test_a_primary_and_the_first_sentinel_that_freeze_together_are_replaced(
+    watched, tmp_path
+):
     primary, standby, watcher = watched
-    with sentinel(tmp_path) as first:
-        first.process.send_signal(signal.SIGSTOP)
-        url = f"redis+sentinel://{hosts(first, watcher)}/map"
-        hurry = partial(admin(watcher).sentinel_set, "map", "down-after-milliseconds", 300)
-        await freeze_and_see_replaced(url, primary, standby, hurry)
+    monitor = f"sentinel monitor map 127.0.0.1 {primary.port} 1"
+    with sentinel(tmp_path, monitor) as first, sentinel(tmp_path, monitor) as third:
+        await until(lambda: len(admin(watcher).sentinel_sentinels("map")) == 2)
+
+        def allow_failover():
+            first.process.send_signal(signal.SIGSTOP)
+            admin(watcher).sentinel_set("map", "down-after-milliseconds", 300)
+
+        url = f"redis+sentinel://{hosts(first, watcher, third)}/map"
+        await freeze_and_see_replaced(url, primary, standby, allow_failover)
 
 
 async def test_a_primary_that_still_answers_is_left_when_the_sentinels_leave_it(
@@ -86,12 +93,12 @@ async def test_a_primary_that_still_answers_is_left_when_the_sentinels_leave_it(
     monkeypatch.setattr(redis_link, "ANSWER_SECONDS", 10)
     monkeypatch.setattr(redis_primary, "ASK_SECONDS", 0.3)
     primary, standby, watcher = watched
-    with sentinel(tmp_path, f"sentinel monitor other 127.0.0.1 {primary.port} 1") as first:
+    with sentinel(tmp_path) as first:
+        first.process.send_signal(signal.SIGSTOP)  # from before the start
         async with replica(f"redis+sentinel://{hosts(first, watcher)}/map") as (link, _, ledger):
             assert await ledger.lease("slot")
             ledger.release("slot", "a note")
             await ledger.settle()
-            first.process.send_signal(signal.SIGSTOP)
             admin(watcher).execute_command("SENTINEL", "FAILOVER", "map")
             link.on_refill.append((has_moved := asyncio.Event()).set)
             await until(has_moved.is_set)

@@ -97,6 +97,15 @@ async def test_all_that_maxmemory_evicts_is_refilled(redis, policy):
             assert not await theirs.lease("slot")
 
 
+async def test_a_redis_that_evicts_everything_is_refilled_once_a_heartbeat_at_most(redis):
+    async with replica(redis.url) as (link, *_):
+        refills = []
+        link.on_refill.append(lambda: refills.append(time.monotonic()))
+        redis.admin.config_set("maxmemory-policy", "allkeys-lru", "maxmemory", 1)
+        await until(lambda: len(refills) > 4)
+        assert refills[4] - refills[0] > 3 * redis_link.HEARTBEAT_SECONDS
+
+
 async def test_a_redis_that_refuses_to_grow_keeps_the_ledger_and_gets_the_index_later(redis):
     async with (
         replica(redis.url) as (link, index, ledger),
