@@ -37,7 +37,7 @@ class Profile:
     most_loaded: int = 0
     """How many models its router keeps loaded. Zero for any number."""
     vendor: str = ""
-    parameters: int = 0
+    parameters: int = field(default=0, compare=False)
     """Tells two models of one name apart, and is the same for each quantization."""
     props: Json = field(default_factory=dict, compare=False)
 
@@ -100,8 +100,10 @@ async def _routed(client: Client, entry: Json, router: Json) -> Profile:
     unloaded = replace(_other(entry, "unloaded"), is_routed=True)
     is_loaded = entry.get("status", {}).get("value") in ("loaded", "sleeping")
     props = await _props(client, **unloaded.routing) if is_loaded else {}
-    profile = _llama_server(props, entry) if props else unloaded
-    return replace(profile, is_routed=True, most_loaded=router.get("max_instances", 0))
+    # An older router lists the `meta` only some time after the load, which is no change of model.
+    profile = _llama_server(props, {"id": entry["id"]}) if props else unloaded
+    size, most = int((entry.get("meta") or {}).get("n_params", 0)), router.get("max_instances", 0)
+    return replace(profile, is_routed=True, most_loaded=most, parameters=size)
 
 
 def _llama_server(props: Json, entry: Json) -> Profile:
