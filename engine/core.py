@@ -9,10 +9,10 @@ from engine.llama.adapters import LoraAdapter
 from engine.llama.context import Context, LlamaError
 from engine.protocol.adapters import Adapters
 from engine.protocol.errors import RequestError
-from engine.protocol.tokens import Logits, Run
+from engine.sampling.desk import SamplingDesk
 from engine.sampling.reply import Reply
 from engine.scheduler.job import Job
-from engine.scheduler.plan import Plan, Reports, Results, Sampled
+from engine.scheduler.plan import Plan, Reports, Results
 from engine.scheduler.reports import Finished, Report
 from engine.scheduler.scheduler import Scheduler
 
@@ -37,7 +37,10 @@ class EngineCore:
     ) -> None:
         self.scheduler = scheduler
         self.context = context
+        self.is_stalled = False
+        """The last step found nothing to do."""
         self._mover = mover
+        self._desk = SamplingDesk(scheduler.running)
         self._weights_of = weights_of
         self._tasks: dict[Job, Task] = {}
         self._unsent: Reports = []
@@ -48,16 +51,21 @@ class EngineCore:
 
     def cancel(self, job: Job) -> None:
         self._tasks.pop(job, None)
+        self._desk.forget(job)
         self.scheduler.cancel(job)
         self._send()
 
-    def step(self) -> None:
+    def step(self, *, may_wait: bool = True) -> None:
+        """With `may_wait`, a step that has nothing to do gives the samplers a moment."""
         if self.scheduler.waiting:  # looking a job up can take long
             self._send()
         plan = self.scheduler.schedule(time.perf_counter())
         self._send(plan.reports)
         results = self._execute(plan)
         self._unsent = self.scheduler.update(plan, results, time.perf_counter())
+        self.is_stalled = not (plan.batch or plan.restores or plan.operations)
+        for job, sampled in self._desk.collect(may_wait=may_wait and self.is_stalled):
+            self._unsent += self.scheduler.resume(job, sampled, time.perf_counter())
         # A GPU would idle while the HTTP thread wrote, so reports wait until it has work again.
         if not (self.scheduler.limits.on_gpu and self.scheduler.running):
             self._send()
@@ -89,11 +97,11 @@ class EngineCore:
         except LlamaError as error:
             return Results(failure=RequestError(f"Inference failed: {error}", status=500))
         seconds = time.perf_counter() - started
-        sampled = [
-            _sample(self._tasks[job].reply, run, [next(rows) for _ in range(run.outputs)])
+        computed = [
+            (job, self._tasks[job].reply, run, [next(rows) for _ in range(run.outputs)])
             for job, run in plan.batch
         ]
-        return Results(sampled=sampled, seconds=seconds)
+        return Results(sampled=self._desk.sample(computed, seconds), seconds=seconds)
 
     def _send(self, reports: Sequence[tuple[Job, Report]] = ()) -> None:
         for job, report in (*self._unsent, *reports):
@@ -101,18 +109,5 @@ class EngineCore:
                 task.report(job, report)
                 if isinstance(report, Finished | RequestError):
                     del self._tasks[job]
+                    self._desk.forget(job)
         self._unsent = []
-
-
-def _sample(reply: Reply | None, run: Run, rows: list[Logits]) -> Sampled:
-    if not (reply and rows):
-        return Sampled()
-    pieces, draft = [], run.tokens[len(run.tokens) - len(rows) + 1 :].tolist()
-    try:
-        for row, expected in zip(rows, [*draft, None], strict=True):
-            pieces.append(reply.next(row))
-            if pieces[-1].token != expected or reply.ending:
-                break
-    except RequestError as error:
-        return Sampled(pieces, error=error)
-    return Sampled(pieces, reply.closing())

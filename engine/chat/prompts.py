@@ -2,18 +2,22 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.errors import ContextOverflowError, RequestError
-from engine.protocol.tokens import NO_TOKENS, Tokens, as_tokens
+from engine.protocol.tokens import Tokens, as_tokens
 
-REMEMBERED_SEGMENTS = 8192
-LONGEST_REMEMBERED = 256 * 1024
+SEGMENT_BYTES = 40 * 2**20
+COMPLETION_BYTES = 8 * 2**20
+LARGEST_REMEMBERED_BYTES = 4 * 2**20
+ENTRY_OVERHEAD_BYTES = 512
 CHARACTERS_PER_TOKEN_AT_MOST = 16
 
 
@@ -51,10 +55,11 @@ class Prompts:
         self._reply_pattern = _any_of(structural if has_headers else delimiters)
         self._mark, self._split_mark = secrets.token_hex(8), secrets.token_hex(8)
         self._boundary_ids = as_tokens([special[text] for text in (*self._control, *delimiters)])
-        self._remembered = lru_cache(REMEMBERED_SEGMENTS)(self._segment)
+        self._remembered = _remembering(self._segment, SEGMENT_BYTES)
         # The gateway asks for a prompt's tokens just before it sends the prompt.
-        self._recent_completion = lru_cache(4)(
-            lambda text, scope: vocabulary.tokenize(text, add_special=True, parse_special=True)
+        self._recent_completion = _remembering(
+            lambda text, scope: vocabulary.tokenize(text, add_special=True, parse_special=True),
+            COMPLETION_BYTES,
         )
 
     def quote(self, value: Any, *, is_reply: bool = False) -> Any:
@@ -75,10 +80,7 @@ class Prompts:
     def chat(self, prompt: str, scope: str) -> Tokens:
         self.refuse_if_hopeless(prompt, "messages")
         vocabulary = self._vocabulary
-        parts = [NO_TOKENS]
-        for lead, text in self._segments(prompt):
-            tokenize = self._remembered if len(text) <= LONGEST_REMEMBERED else self._segment
-            parts.append(tokenize(lead, text, scope))
+        parts = [self._remembered(lead, text, scope) for lead, text in self._segments(prompt)]
         tokens = np.concatenate(parts)
         if vocabulary.adds_bos and tokens[:1].tolist() != [vocabulary.bos]:
             return np.concatenate([as_tokens([vocabulary.bos]), tokens])
@@ -147,6 +149,24 @@ class Prompts:
         pieces = text.replace(self._mark, "").split(self._split_mark)
         head = as_tokens([self._control[lead]] if lead else [])
         return np.concatenate([head, *(tokenize(piece, parse_special=False) for piece in pieces)])
+
+
+def _remembering(tokenize: Callable[..., Tokens], budget: int) -> Callable[..., Tokens]:
+    known = LRUCache[tuple[str, ...], tuple[Tokens, int]](budget, lambda entry: entry[1])
+    lock = threading.Lock()
+
+    def remembered(*texts: str) -> Tokens:
+        with lock:
+            if entry := known.get(texts):
+                return entry[0]
+        tokens = tokenize(*texts)
+        size = sum(map(sys.getsizeof, texts)) + tokens.nbytes + ENTRY_OVERHEAD_BYTES
+        if size <= LARGEST_REMEMBERED_BYTES:
+            with lock:
+                known[texts] = tokens, size
+        return tokens
+
+    return remembered
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -1,5 +1,6 @@
 """Renders a chat once, though the gateway asks for its tokens as well as for its reply."""
 
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -11,6 +12,7 @@ from xxhash import xxh3_128_digest
 
 from engine.chat.chat import Chat, Turn
 from engine.chat.prompts import Prompts
+from engine.chat.weights import parsed_bytes
 from engine.llama.vocabulary import Vocabulary
 from engine.models.templates.request import ChatRequest
 from engine.protocol.errors import Json, RequestError
@@ -57,7 +59,8 @@ class Renderer:
                 contents = [m.get("content") for m in messages if isinstance(m, dict)]
                 self.prompts.refuse_if_hopeless(contents, "messages")
         turn = self.chat.prepare(body, self.prompts.quote)
-        size = len(asked) + 2 * len(turn.prompt) + ENTRY_OVERHEAD_BYTES
+        schemas = orjson.dumps([turn.shape.tools, turn.shape.answer_schema])
+        size = sys.getsizeof(turn.prompt) + parsed_bytes(schemas) + ENTRY_OVERHEAD_BYTES
         with self._lock, suppress(ValueError):  # larger than the whole cache
             self._recent[key] = _Rendered(turn, now, size)
         return turn

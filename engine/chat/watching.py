@@ -56,9 +56,16 @@ class CallWatch:
         self._call = call
         self._tokenize = tokenize
         self._active: Constraint | None = None
+        self._begun: str | None = None
+        """The start of a call, which the grammar has yet to be shown."""
         self._text = ""
 
+    @property
+    def is_active(self) -> bool:
+        return self._active is not None or self._begun is not None
+
     def mask(self, logits: NDArray[np.float32]) -> None:
+        self._enter_call()
         try:
             if self._active:
                 self._active.mask(logits)
@@ -66,11 +73,13 @@ class CallWatch:
             self._active = None
 
     def accept(self, token: int) -> None:
+        self._enter_call()
         if self._active:
             self._active.accept(token)
 
     def read(self, answer: str) -> None:
         """Called after each token, with what it added to the answer."""
+        self._enter_call()
         if self._active:
             if self._active.is_complete:
                 self._active, self._text = None, AFTER_A_CALL
@@ -78,12 +87,16 @@ class CallWatch:
         self._text += answer
         for pattern, spelled in self._openings:
             if found := pattern.search(self._text):
-                begun = found.expand(spelled) + self._text[found.end() :]
-                call, self._text = self._call.copy(), PROSE
-                self._active = call if call.accept_all(self._tokenize(begun)) else None
+                self._begun = found.expand(spelled) + self._text[found.end() :]
+                self._text = PROSE
                 return
         if len(self._text) > 2 * REMEMBERED_CHARACTERS:
             self._text = PROSE + self._text[-REMEMBERED_CHARACTERS:]
+
+    def _enter_call(self) -> None:
+        if (begun := self._begun) is not None:
+            call, self._begun = self._call.copy(), None
+            self._active = call if call.accept_all(self._tokenize(begun)) else None
 
 
 def _openings(shape: ReplyShape, spec: ToolFormat) -> Iterator[tuple[str, str]]:

@@ -36,27 +36,32 @@ class Follower:
         for old in ended:
             self._grammars.pop(old, None)
         if source:
+            _restart_timer()
             self._grammars[key] = Gbnf(self._vocabulary, source)
         grammar = self._grammars[key]
         for earlier in accepted:
+            _restart_timer()
             grammar.accept(earlier)
+        _restart_timer()
         # Checking one token is far cheaper than checking them all.
         return None if token is None or grammar.allows(token) else grammar.forbidden()
+
+
+def _restart_timer() -> None:
+    signal.setitimer(signal.ITIMER_PROF, MAX_GRAMMAR_SECONDS)
 
 
 def main() -> None:
     follower = Follower(Model(Path(sys.argv[1]), settings=None).vocabulary)
     with suppress(EOFError, BrokenPipeError):
+        answer: Forbidden | str = None  # the first says that the process is ready
         while True:
-            question = pickle.load(sys.stdin.buffer)
-            signal.setitimer(signal.ITIMER_PROF, MAX_GRAMMAR_SECONDS)
-            answer: Forbidden | str
-            try:
-                answer = follower.follow(*question)
-            except RequestError as error:
-                answer = error.message
             pickle.dump(answer, sys.stdout.buffer)
             sys.stdout.flush()
+            try:
+                answer = follower.follow(*pickle.load(sys.stdin.buffer))
+            except RequestError as error:
+                answer = error.message
 
 
 if __name__ == "__main__":

@@ -46,6 +46,11 @@ class Reply:
         self._last_thought = options.reasoning_budget_message
         self._urged = deque[int]()
 
+    @property
+    def may_be_slow(self) -> bool:
+        """Whether the next token could take any time at all."""
+        return self._sampler.may_be_slow
+
     def closing(self) -> Finished:
         """A character that the token limit cuts in half is left out."""
         return Finished(self.ending or "limit", self._stops.held, self._stops.stopped_by)

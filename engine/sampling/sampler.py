@@ -1,8 +1,8 @@
 """From a row of logits to the next token of one reply."""
 
-import heapq
 import math
 import secrets
+from operator import methodcaller
 
 import numpy as np
 
@@ -12,11 +12,14 @@ from engine.llama.samplers import SamplerChain, look_back
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.errors import RequestError
 from engine.protocol.options import SamplingOptions
-from engine.protocol.tokens import Logits, Tokens, as_tokens
+from engine.protocol.tokens import NO_TOKENS, Logits, Tokens, as_tokens
 from engine.sampling.gbnf import Grammar
 from engine.scheduler.reports import Logprobs
 
 RANDOM_SEED = 0xFFFFFFFF  # llama.cpp's spelling of -1
+SHORT_MEMORY = 256  # tokens, which the penalties are told in no time
+
+Biases = tuple[Tokens, Logits]
 
 
 class Sampler:
@@ -27,24 +30,55 @@ class Sampler:
         prompt: Tokens,
         *,
         context: int,
+        biases: Biases,
         choice: int = 0,
         constraint: Constraint | CallWatch | None = None,
         grammar: Grammar | None = None,
     ) -> None:
+        """A `Constraint` is copied, so that a request's replies can all be given the same one."""
         self._constraint = constraint
         self._grammar = grammar
-        self._biased, self._biases = _biases(vocabulary, options)
-        self._chain = None
-        if not _is_argmax(options):
-            self._chain = SamplerChain(vocabulary, options, _seed(options.seed, choice), context)
-        if self._chain and _has_penalties(options):
+        self._biased, self._biases = biases
+        self._chain: SamplerChain | None = None
+        history = NO_TOKENS
+        if _has_penalties(options):
             spans = (options.repeat_last_n, options.dry_penalty_last_n)
             remembered = max(look_back(span, context) for span in spans)
-            for token in prompt[max(0, len(prompt) - remembered) :].tolist():
+            history = prompt[max(0, len(prompt) - remembered) :]
+        seed = _seed(options.seed, choice)
+        prepare = methodcaller("_prepare", vocabulary, options, seed, context, history)
+        # What takes long or much memory waits for the first token, since a slot may be far off.
+        is_heavy = options.dry_multiplier or len(history) > SHORT_MEMORY
+        self._unprepared = prepare if is_heavy or isinstance(constraint, Constraint) else None
+        if not self._unprepared:
+            prepare(self)
+
+    @property
+    def may_be_slow(self) -> bool:
+        held = self._constraint
+        is_held = held.is_active if isinstance(held, CallWatch) else held
+        return bool(is_held or self._grammar or self._unprepared)
+
+    def _prepare(
+        self,
+        vocabulary: Vocabulary,
+        options: SamplingOptions,
+        seed: int,
+        context: int,
+        history: Tokens,
+    ) -> None:
+        self._unprepared = None
+        if isinstance(self._constraint, Constraint):
+            self._constraint = self._constraint.copy()
+        if not _is_argmax(options):
+            self._chain = SamplerChain(vocabulary, options, seed, context)
+            for token in history.tolist():
                 self._chain.accept(token)
 
     def sample(self, logits: Logits) -> int:
         """Choose a token and remember it. Overwrites `logits`."""
+        if self._unprepared:
+            self._unprepared(self)
         if len(self._biased):
             logits[self._biased] += self._biases
         if self._constraint:
@@ -60,10 +94,13 @@ class Sampler:
 
     def describe_draw(self, token: int, alternatives: int) -> Logprobs:
         """The odds that the samplers gave the last token and its rivals."""
-        left = self._chain.candidates[["id", "p"]].tolist() if self._chain else [(token, 1.0)]
-        odds = {rival: math.log(min(1.0, p)) for rival, p in left if p > 0}
-        ranked = heapq.nlargest(alternatives, odds.items(), key=lambda item: item[1])
-        return Logprobs(token, odds.get(token, 0.0), ranked)
+        ids, odds = as_tokens([token]), np.ones(1, np.float32)
+        if self._chain:
+            left = self._chain.candidates[self._chain.candidates["p"] > 0]
+            ids, odds = left["id"], np.minimum(left["p"], 1)
+        logprobs = np.log(odds)
+        top = _likeliest(logprobs, alternatives)
+        return Logprobs(token, float(logprobs[ids == token].sum()), ids[top], logprobs[top])
 
     def _choose(self, logits: Logits) -> int:
         best = int(logits.argmax())
@@ -88,10 +125,14 @@ def log_softmax(logits: Logits) -> Logits:
 
 
 def describe(logprobs: Logits, token: int, alternatives: int) -> Logprobs:
-    count = min(alternatives, len(logprobs))
-    top = np.argpartition(logprobs, -count)[-count:] if count else as_tokens([])
-    ranked = sorted(zip(top.tolist(), logprobs[top].tolist(), strict=True), key=lambda t: -t[1])
-    return Logprobs(token, float(logprobs[token]), ranked)
+    top = _likeliest(logprobs, alternatives)
+    return Logprobs(token, float(logprobs[token]), top, logprobs[top])
+
+
+def _likeliest(logprobs: Logits, count: int) -> Tokens:
+    count = min(count, len(logprobs))
+    top = np.argpartition(logprobs, -count)[-count:] if count else NO_TOKENS
+    return top[np.argsort(-logprobs[top], kind="stable")].astype(np.int32)
 
 
 def _has_penalties(o: SamplingOptions) -> bool:
@@ -113,7 +154,7 @@ def _seed(seed: int, choice: int) -> int:
     return (seed + choice) % RANDOM_SEED
 
 
-def _biases(vocabulary: Vocabulary, options: SamplingOptions) -> tuple[Tokens, Logits]:
+def biases_of(vocabulary: Vocabulary, options: SamplingOptions) -> Biases:
     biases: dict[int, float] = {}
     for target, bias in options.logit_bias:
         if isinstance(target, str):

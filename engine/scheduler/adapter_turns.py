@@ -19,7 +19,7 @@ class AdapterTurns:
 
     def choose(self, running: Sequence[Job]) -> list[Job]:
         """The jobs that may go into the next batch. A new set of adapters joins at the back."""
-        ready = [job for job in running if not job.restoring]
+        ready = [job for job in running if not (job.restoring or job.sampling)]
         wanted = dict.fromkeys(job.adapters for job in ready)
         line = [
             adapters for adapters in dict.fromkeys([*self._line, *wanted]) if adapters in wanted

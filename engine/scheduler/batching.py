@@ -11,6 +11,7 @@ from engine.scheduler import admission, chunks
 from engine.scheduler.adapter_turns import AdapterTurns
 from engine.scheduler.job import Job
 from engine.scheduler.plan import Batch, size
+from engine.scheduler.shares import PromptTurns
 from engine.speculation.proposer import Ongoing, Proposer
 
 # How long a step may take while nobody is reading. New requests and disconnects wait that long.
@@ -36,6 +37,7 @@ class Batcher:
         self._proposer = proposer
         self._speed = chunks.PrefillSpeed()
         self._turns = AdapterTurns()
+        self._prompt_turns = PromptTurns()
 
     def decodes(self, running: Sequence[Job]) -> Batch:
         jobs = [job for job in self._turns.choose(running) if job.is_decoding]
@@ -50,10 +52,11 @@ class Batcher:
         jobs = [job for job in self._turns.choose(running) if not job.is_decoding]
         if not jobs:
             return []
-        first, *others = sorted(jobs, key=lambda job: admission.urgency(job, waiting))
+        jobs.sort(key=lambda job: admission.urgency(job, waiting))
+        first, *others = self._prompt_turns.in_order(jobs)
         jobs = [first, *(job for job in others if limits.on_gpu or self._are_alike(first, job))]
         seconds = UNWATCHED_STEP_SECONDS
-        if any(job.has_reader and job.is_decoding for job in running):
+        if any(job.has_reader and (job.is_decoding or job.sampling) for job in running):
             seconds = limits.watched_step_seconds
         if first.is_background:
             seconds = limits.watched_step_seconds / 4
@@ -71,6 +74,8 @@ class Batcher:
         is_decode = all(job.is_decoding for job, _ in batch)
         if self._proposer:
             self._proposer.observe([run for _, run in batch], seconds, is_decode=is_decode)
+        if not is_decode:
+            self._prompt_turns.observe(size(batch))
         if not is_decode and size(batch) >= chunks.TILE:
             self._speed.observe(size(batch), seconds)
 

@@ -24,7 +24,7 @@ class DeterministicScheduler(Scheduler):
         return [self._plan_block]
 
     def _plan_block(self) -> Plan:
-        jobs = (job for job in self.running if not job.restoring)
+        jobs = (job for job in self.running if not (job.restoring or job.sampling))
         return self._plan([(job, job.run(min(job.pending, BLOCK_TOKENS))) for job in jobs])
 
     def _after_run(self, job: Job, tokens: int) -> None:

@@ -44,6 +44,8 @@ class Job:
     """With none, the job only puts its prompt into the cache."""
     adapters: Adapters = ()
     choice: int = 0
+    user: str = ""
+    """The worker is shared equally among users."""
     may_reuse: bool = True
     has_reader: bool = False
     is_deterministic: bool = False
@@ -61,6 +63,10 @@ class Job:
     """What is still to be loaded from the tiers."""
     awaits: tuple["Job", int] | None = field(init=False, default=None)
     started: float | None = field(init=False, default=None)
+    turn_began: int = field(init=False, default=0)
+    """How many tokens it had generated when it last got a slot."""
+    sampling: Run | None = field(init=False, default=None)
+    """Computed, and still being sampled. The job sits out the steps until then."""
 
     def __post_init__(self) -> None:
         self.tokens = self.prompt

@@ -35,7 +35,8 @@ class Results(NamedTuple):
     """In the order of the plan's `restores` and `batch`."""
 
     restored: Sequence[Restored] = ()
-    sampled: Sequence[Sampled] = ()
+    sampled: Sequence[Sampled | None] = ()
+    """None where that goes on in another thread. `Scheduler.resume` then gets the result."""
     seconds: float = 0.0
     """That the batch took."""
     failure: RequestError | None = None

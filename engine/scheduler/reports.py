@@ -2,7 +2,11 @@
 
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from engine.protocol.errors import RequestError
+from engine.protocol.tokens import Tokens
 
 Ending = Literal["eos", "word", "limit"]
 
@@ -16,7 +20,13 @@ class Logprobs(NamedTuple):
 
     token: int
     logprob: float
-    alternatives: list[tuple[int, float]]
+    rivals: Tokens
+    """Likeliest first. As Python objects, they would take 15 times the memory."""
+    rival_logprobs: NDArray[np.float32]
+
+    @property
+    def alternatives(self) -> list[tuple[int, float]]:
+        return list(zip(self.rivals.tolist(), self.rival_logprobs.tolist(), strict=True))
 
 
 class Piece(NamedTuple):

@@ -14,9 +14,11 @@ from engine.scheduler.batching import Batcher, Limits
 from engine.scheduler.job import Job
 from engine.scheduler.plan import Batch, Plan, Reports, Results, Sampled, size
 from engine.scheduler.reports import Finished, Progress, Report
+from engine.scheduler.shares import Shares
 from engine.speculation.proposer import Proposer
 
 WORTH_A_CHECKPOINT = 16
+MOST_FOLLOWERS_PER_STEP = 16  # of one user, since each takes a look-up
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Scheduler:
         self._totals = totals
         self._proposer = proposer
         self._batcher = Batcher(cache.pool, limits, proposer)
+        self._shares = Shares(cache.pool)
         self._turns = deque([self._plan_restores, *self._batch_kinds()])
         self._too_large: Job | None = None
         self._reports: Reports = []
@@ -86,31 +89,60 @@ class Scheduler:
                 self._update_run(job, run, sampled)
         return self._take_reports()
 
+    def resume(self, job: Job, sampled: Sampled, now: float) -> Reports:
+        """Take in what was sampled in another thread. The job may have lost its slot meanwhile."""
+        assert job.sampling
+        self._now = now
+        run, job.sampling = job.sampling, None
+        self._update_reply(job, run, sampled)
+        return self._take_reports()
+
     # Who starts.
 
     def _admit(self) -> bool:
         """Most urgent first. False if a save must be carried out before the rest are looked at."""
+        if not self.waiting:
+            return True
         if not all(job.is_background for job in self.waiting):
             for job in [job for job in self.running if job.is_background]:
                 self._requeue(job)
         self.waiting.sort(key=lambda job: job.due)
-        for job in list(self.waiting):
-            if len(self.running) == len(self.pool.slots):
+        followers = Counter[str]()
+        for job in self._shares.in_order(self.waiting, self.running):
+            is_full = len(self.running) == len(self.pool.slots)
+            if is_full and not self._shares.in_the_way_of(job, self.running):
                 break
             if admission.is_awaiting(job, self.running) or self._must_give_way(job):
                 continue
-            if job is self._too_large:
+            if job.sampling or followers[job.user] >= MOST_FOLLOWERS_PER_STEP:
+                continue
+            if job is self._too_large and not self._preempt_for(job):
                 break
             if self.cache.is_saving:
                 return False
             hit = self._locate(job)
             if self._finds_leader(job, hit):
+                followers[job.user] += 1
                 continue
-            if not admission.fits(job, hit, self.running, self.pool):
-                self._too_large = job  # until a release; and later jobs may not slip past it
-                break
+            while not self._has_room(job, hit):
+                if not self._preempt_for(job):
+                    self._too_large = job  # until a release; and later jobs may not slip past it
+                    return True
+                if self.cache.is_saving:
+                    return False
+                hit = self._locate(job)
             self._start(job, hit)
         return True
+
+    def _has_room(self, job: Job, hit: Hit) -> bool:
+        has_slot = len(self.running) < len(self.pool.slots)
+        return has_slot and admission.fits(job, hit, self.running, self.pool)
+
+    def _preempt_for(self, job: Job) -> bool:
+        if other := self._shares.in_the_way_of(job, self.running):
+            self._shares.send_to_back(other.user)
+            self._pause(other)
+        return other is not None
 
     def _must_give_way(self, job: Job) -> bool:
         has_company = self.running or not all(other.is_background for other in self.waiting)
@@ -137,6 +169,8 @@ class Scheduler:
             self._reports.append((job, Finished()))
             return
         self.running.append(job)
+        self._shares.send_to_back(job.user)
+        job.turn_began = job.stats.generated
         job.slot = self.cache.acquire(job.root, hit)
         job.restoring = hit if job.slot.is_restoring else None
         job.stats.slot = job.slot.id
@@ -198,11 +232,10 @@ class Scheduler:
         return Plan(batch=batch) if batch and self._make_room(size(batch)) else Plan()
 
     def _make_room(self, cells: int) -> bool:
-        """Free that many cells, or else preempt the newest job and return False."""
+        """Free that many cells, or else preempt a job and return False."""
         if self.cache.make_room(cells):
             return True
-        self._totals.pauses += 1
-        self._requeue(self.running[-1])
+        self._pause(self._shares.newest_of_largest(self.running))
         return False
 
     # What came of it.
@@ -223,7 +256,7 @@ class Scheduler:
             if not job.pending:
                 self._end(job, Finished())
 
-    def _update_run(self, job: Job, run: Run, sampled: Sampled) -> None:
+    def _update_run(self, job: Job, run: Run, sampled: Sampled | None) -> None:
         drafted = max(0, run.outputs - 1)
         if not (job.stats.generated and job.is_decoding):
             self._count_prefill(job, len(run.tokens) - drafted)
@@ -232,8 +265,14 @@ class Scheduler:
         self._clock(job)
         if not job.stats.generated:
             self._reports.append((job, Progress(job.position - drafted)))
+        if sampled is None:
+            job.sampling = run
+        else:
+            self._update_reply(job, run, sampled)
+
+    def _update_reply(self, job: Job, run: Run, sampled: Sampled) -> None:
         if run.outputs:
-            self._add_to_reply(job, sampled, drafted)
+            self._add_to_reply(job, sampled, run.outputs - 1)
         is_done = not (job.tokens_left if job.max_tokens else job.pending)
         if sampled.error:
             self._end(job, sampled.error)
@@ -255,12 +294,14 @@ class Scheduler:
             self.cache.take_checkpoint(job.slot)
 
     def _add_to_reply(self, job: Job, sampled: Sampled, drafted: int) -> None:
+        has_slot = job in self.running
         for piece in sampled.pieces:
             job.tokens = np.concatenate([job.tokens, as_tokens([piece.token])])
             self._reports.append((job, piece))
-            if self._proposer:
+            if self._proposer and has_slot:
                 self._proposer.extend(job.slot.id, job.tokens)
-        self.pool.truncate(job.slot, max(len(job.tokens) - 1, job.position - drafted))
+        if has_slot:
+            self.pool.truncate(job.slot, max(len(job.tokens) - 1, job.position - drafted))
         for counts in (job.stats, self._totals):
             counts.generated += len(sampled.pieces)
             counts.drafted += drafted
@@ -272,7 +313,8 @@ class Scheduler:
         if job.keep_on_overflow is None:
             self._end(job, closing)
             return
-        self._requeue(job)
+        if job in self.running:
+            self._requeue(job)
         kept = min(job.keep_on_overflow, self.limits.context * 7 // 8)
         recent = (self.limits.context - kept) // 2
         job.tokens = np.concatenate([job.tokens[:kept], job.tokens[-recent:]])
@@ -289,10 +331,15 @@ class Scheduler:
 
     def _end(self, job: Job, report: Report) -> None:
         self._clock(job)
-        self._release(job)
-        if job.pins_slot and isinstance(report, Finished):
+        had_slot = job in self.running
+        self.cancel(job)
+        if job.pins_slot and had_slot and isinstance(report, Finished):
             self.pool.pin(job.slot)
         self._reports.append((job, report))
+
+    def _pause(self, job: Job) -> None:
+        self._totals.pauses += 1
+        self._requeue(job)
 
     def _requeue(self, job: Job) -> None:
         self._release(job)

@@ -20,16 +20,20 @@ from engine.protocol.web import json_response
 from engine.server.embeddings import Embeddings
 from engine.server.feed import Feed
 from engine.server.generation import Generation
+from engine.server.helpers import Helpers
 from engine.server.inspection import Inspection
+from engine.server.upkeep import Trimmer, die_if_hung
 from engine.worker.loading import Loaded
 from engine.worker.submission import Submitter
+from engine.worker.watchdog import Watchdog, processor_clock
 from engine.worker.worker import Worker
 
 
 async def serve(loaded: Loaded, until: asyncio.Event) -> None:
     settings, requests = loaded.settings, Drain()
     async with _routes(loaded, requests) as routes:
-        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_guard(settings)])
+        middlewares = [_trimming(), _guard(settings)]
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=middlewares)
         app.add_routes([*routes, web.get("/health", _health)])
         runner = web.AppRunner(
             app, handler_cancellation=True, access_log=None, shutdown_timeout=0.05
@@ -54,7 +58,10 @@ async def _routes(loaded: Loaded, requests: Drain) -> AsyncIterator[list[web.Rou
     if loaded.model.is_embedding:
         if loaded.settings.lora:
             raise StartupError(f"{loaded.settings.name}: only a chat model can have LoRA adapters.")
-        yield [*Embeddings(loaded).routes(), _adapter_route([])]
+        embeddings = Embeddings(loaded)
+        watching = asyncio.create_task(die_if_hung(embeddings.watchdog))
+        yield [*embeddings.routes(), _adapter_route([])]
+        watching.cancel()
         return
     feed = Feed()
     # One thread computes, from the first probe on. A second would get OpenMP threads of its own,
@@ -63,18 +70,22 @@ async def _routes(loaded: Loaded, requests: Drain) -> AsyncIterator[list[web.Rou
         asyncio.get_running_loop().run_in_executor, ThreadPoolExecutor(1, "decode")
     )
     worker = await in_decode_thread(Worker, loaded, feed.publish)
-    submitter = Submitter(worker)
+    submitter, helpers = Submitter(worker), Helpers()
+    clock = await in_decode_thread(processor_clock)
+    watchdog = Watchdog(worker.loop.pulse, clock, on_gpu=loaded.gpu_memory is not None)
+    watching = asyncio.create_task(die_if_hung(watchdog))
     decoding = in_decode_thread(_or_die, worker.loop.run)
     feeding = asyncio.create_task(feed.run(worker.tiers.stores))
 
     try:
         yield [
-            *Generation(worker, submitter, requests).routes(),
-            *Inspection(worker, submitter).routes(),
+            *Generation(worker, submitter, helpers, requests).routes(),
+            *Inspection(worker, submitter, helpers).routes(),
             web.get("/cache/events", feed.serve),
             _adapter_route(worker.adapters.listing),
         ]
     finally:
+        watching.cancel()  # the supervisor has a deadline of its own for the last save
         worker.loop.stop()
         await decoding
         feeding.cancel()
@@ -98,6 +109,19 @@ def _or_die(run: Callable[[], None]) -> None:
 
 async def _health(_: web.Request) -> web.Response:
     return json_response({"status": "ok"})
+
+
+def _trimming() -> Middleware:
+    trimmer = Trimmer()
+
+    @web.middleware
+    async def trimming(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        finally:
+            trimmer.note(request.content.total_bytes + request.writer.output_size)
+
+    return trimming
 
 
 def _guard(settings: WorkerSettings) -> Middleware:

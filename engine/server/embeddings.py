@@ -3,6 +3,7 @@
 import asyncio
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 from aiohttp import web
@@ -17,14 +18,17 @@ from engine.protocol.settings import SCOPE_HEADER
 from engine.protocol.tokens import Tokens
 from engine.protocol.web import json_response, read_json
 from engine.server import inspection
+from engine.server.helpers import Helpers
 from engine.server.pairs import Pairs
 from engine.worker import sizing
 from engine.worker.loading import Loaded
 from engine.worker.submission import split_prompts
+from engine.worker.watchdog import Pulse, Watchdog, processor_clock
 
 DEFAULT_CONTEXT = 8192  # an encoder's text is one batch, whose attention mask grows with its square
 SEQUENCES = 64
 TEXTS_PER_BATCH = SEQUENCES - 1  # a context keeps one sequence for itself
+SPINNING_SECONDS = 3600  # a text of any length is one batch
 MAX_UNPOOLED_NUMBERS = 2**23
 EMBEDDINGS = "/v1/embeddings"
 GENERATION = ("/v1/chat/completions", "/v1/completions", "/completion", "/infill")
@@ -53,6 +57,14 @@ class Embeddings:
         self._prompts = Prompts(model.vocabulary, "", self._limit)
         self._pairs = Pairs(model, self._limit)
         self._thread = ThreadPoolExecutor(1, "embed")
+        self._helpers = Helpers()
+        self._pulse = Pulse()
+        self.watchdog = Watchdog(
+            self._pulse,
+            self._thread.submit(processor_clock).result(),
+            on_gpu=loaded.gpu_memory is not None,
+            spinning_seconds=SPINNING_SECONDS,
+        )
 
     def routes(self) -> list[web.RouteDef]:
         paths = (*GENERATION, *TEMPLATES, *RERANK_PATHS, EMBEDDINGS)
@@ -60,7 +72,7 @@ class Embeddings:
         for path in RERANK_PATHS if self._reranks else [EMBEDDINGS]:
             handlers[path] = self.rerank if self._reranks else self.embed
         return [
-            *inspection.tokenizer_routes(self._loaded, self._prompts),
+            *inspection.tokenizer_routes(self._loaded, self._prompts, self._helpers),
             *(web.post(path, handler) for path, handler in handlers.items()),
             web.get("/props", self.props),
         ]
@@ -85,7 +97,7 @@ class Embeddings:
             raise invalid(
                 "model", "its pooling is none, so only /embedding has room for its vectors"
             )
-        texts = await asyncio.to_thread(self._tokenize, asked)
+        texts = await self._helpers.run(request, partial(self._tokenize, asked))
         most_tokens = MAX_UNPOOLED_NUMBERS // model.width
         if not is_pooled and sum(map(len, texts)) > most_tokens:
             raise invalid("input", f"without pooling, at most {most_tokens} tokens at once")
@@ -99,7 +111,7 @@ class Embeddings:
     async def rerank(self, request: web.Request) -> web.Response:
         asked = RerankRequest.read(await read_json(request))
         scope = request.headers.get(SCOPE_HEADER, "")
-        pairs = await asyncio.to_thread(self._pairs.tokenize, asked, scope)
+        pairs = await self._helpers.run(request, partial(self._pairs.tokenize, asked, scope))
         scores = [float(score) for [score] in await self._compute(pairs)]
         best = sorted(range(len(scores)), key=lambda index: -scores[index])[: asked.top_n]
         results = [{"index": index, "relevance_score": scores[index]} for index in best]
@@ -109,8 +121,15 @@ class Embeddings:
         vectors = []
         # One batch at a time, so that requests take turns and a disconnect stops the rest.
         for batch in self._batches(texts):
-            vectors += await asyncio.wrap_future(self._thread.submit(self._context.embed, batch))
+            vectors += await asyncio.wrap_future(self._thread.submit(self._embed, batch))
         return vectors
+
+    def _embed(self, batch: list[Tokens]) -> list[Vector]:
+        self._pulse.beat()
+        try:
+            return self._context.embed(batch)
+        finally:
+            self._pulse.is_idle = True
 
     def _answer(self, fields: Json, texts: list[Tokens]) -> web.Response:
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, texts)))

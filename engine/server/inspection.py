@@ -1,8 +1,8 @@
 """The routes that only look: at text, at the model and at the slots."""
 
-import asyncio
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -14,6 +14,8 @@ from engine.protocol.errors import Json
 from engine.protocol.options import Fields, GenerationOptions
 from engine.protocol.settings import SCOPE_HEADER
 from engine.protocol.web import json_response, read_json
+from engine.server.helpers import Helpers
+from engine.server.writing import Pace, respond
 from engine.worker.loading import Loaded
 from engine.worker.submission import Submitter, split_prompts
 from engine.worker.worker import Worker
@@ -55,7 +57,7 @@ def props(loaded: Loaded, *, context: int, slots: int, capabilities: list[str]) 
     }
 
 
-def tokenizer_routes(loaded: Loaded, prompts: Prompts) -> list[web.RouteDef]:
+def tokenizer_routes(loaded: Loaded, prompts: Prompts, helpers: Helpers) -> list[web.RouteDef]:
     vocabulary = loaded.model.vocabulary
 
     def describe(token: int) -> Json:
@@ -72,41 +74,44 @@ def tokenizer_routes(loaded: Loaded, prompts: Prompts) -> list[web.RouteDef]:
             "content",
             add_special=asked.add_special,
             parse_special=asked.parse_special,
-        ).tolist()
-        return {"tokens": [*map(describe, tokens)] if asked.with_pieces else tokens}
+        )
+        return {"tokens": map(describe, map(int, tokens)) if asked.with_pieces else tokens}
 
     def detokenize(body: Json, _: str) -> Json:
         tokens = prompts.raw(DetokenizeRequest.read(body).tokens, "tokens", add_special=False)
         return {"content": vocabulary.detokenize(tokens)}
 
     return [
-        web.post("/tokenize", in_thread(tokenize)),
-        web.post("/detokenize", in_thread(detokenize)),
+        web.post("/tokenize", in_thread(helpers, tokenize)),
+        web.post("/detokenize", in_thread(helpers, detokenize)),
     ]
 
 
-def in_thread(answer: Callable[[Json, str], Json | bytes]) -> Handler:
+def in_thread(helpers: Helpers, answer: Callable[[Json, str], Json | bytes]) -> Handler:
     """`answer` is given the body and the scope."""
 
-    async def handle(request: web.Request) -> web.Response:
+    async def handle(request: web.Request) -> web.StreamResponse:
         body, scope = await read_json(request), request.headers.get(SCOPE_HEADER, "")
-        result = await asyncio.to_thread(answer, body, scope)
-        return web.Response(body=result) if isinstance(result, bytes) else json_response(result)
+        result = await helpers.run(request, partial(answer, body, scope))
+        if isinstance(result, bytes):
+            return web.Response(body=result)
+        return await respond(request, result, Pace(lambda: bool(helpers.replying)))
 
     return handle
 
 
 class Inspection:
-    def __init__(self, worker: Worker, submitter: Submitter) -> None:
+    def __init__(self, worker: Worker, submitter: Submitter, helpers: Helpers) -> None:
+        self._helpers = helpers
         self._worker = worker
         self._submitter = submitter
         self._completed = worker.loaded.settings.completed
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            *tokenizer_routes(self._worker.loaded, self._submitter.prompts),
-            web.post("/apply-template", in_thread(self._apply_template)),
-            web.post("/prompt-tokens", in_thread(self._prompt_tokens)),
+            *tokenizer_routes(self._worker.loaded, self._submitter.prompts, self._helpers),
+            web.post("/apply-template", in_thread(self._helpers, self._apply_template)),
+            web.post("/prompt-tokens", in_thread(self._helpers, self._prompt_tokens)),
             web.get("/props", self.props),
             web.get("/slots", self.slots),
             web.get("/statistics", self.statistics),

@@ -11,6 +11,7 @@ from engine.core import EngineCore, Task
 from engine.llama.context import LlamaError
 from engine.protocol.errors import RequestError
 from engine.scheduler.job import Job
+from engine.worker.watchdog import Pulse
 
 QUIET_SECONDS = 0.2  # idle work waits this long, since an agent's next step may be on its way
 MAX_BACKGROUND_JOBS = 64
@@ -25,12 +26,14 @@ class DecodeLoop:
         self.core = core
         self.seconds_busy = 0.0
         self.seconds_computing = 0.0
+        self.pulse = Pulse()
         self._tiers = tiers
         self._open_deterministic = open_deterministic
         self._inbox = queue.SimpleQueue[Callable[[], None]]()
         self._background = deque[Task](maxlen=MAX_BACKGROUND_JOBS)
         self._deterministic_tasks: list[Task] = []
         self._deterministic: EngineCore | None = None
+        self._last_user = ""
         self._is_stopping = False
 
     def submit(self, tasks: list[Task]) -> None:
@@ -55,9 +58,13 @@ class DecodeLoop:
 
     def _receive(self, timeout: float | None) -> bool:
         try:
-            self._inbox.get(timeout=timeout)()
+            self.pulse.is_idle = True
+            message = self._inbox.get(timeout=timeout)
         except queue.Empty:
             return False
+        finally:
+            self.pulse.beat()
+        message()
         while not self._inbox.empty():
             self._inbox.get()()
         return True
@@ -72,20 +79,23 @@ class DecodeLoop:
                 self.core.add(task)
 
     def _remove(self, jobs: list[Job]) -> None:
-        self._deterministic_tasks = [t for t in self._deterministic_tasks if t.job not in jobs]
+        gone = set(jobs)
+        self._deterministic_tasks = [t for t in self._deterministic_tasks if t.job not in gone]
         for core in filter(None, (self.core, self._deterministic)):
             for job in jobs:
                 core.cancel(job)
 
     def _step(self, core: EngineCore) -> None:
         started, before = time.perf_counter(), core.context.seconds_computing
-        core.step()
+        other = self._deterministic if core is self.core else self.core
+        core.step(may_wait=not other or other.is_stalled)
+        self.pulse.beat()
         self.seconds_computing += core.context.seconds_computing - before
         self.seconds_busy += time.perf_counter() - started
 
     def _step_deterministic(self) -> None:
         if not self._deterministic and self._deterministic_tasks:
-            task = self._deterministic_tasks.pop(0)
+            task = self._next_deterministic()
             try:
                 self._deterministic = self._open_deterministic(task.job)
             except LlamaError as error:
@@ -99,9 +109,17 @@ class DecodeLoop:
                 core.context.close()
                 self._deterministic = None
 
+    def _next_deterministic(self) -> Task:
+        """Users take turns: whoever had the last one goes to the back."""
+        self._deterministic_tasks.sort(key=lambda task: task.job.user == self._last_user)
+        task = self._deterministic_tasks.pop(0)
+        self._last_user = task.job.user
+        return task
+
     def _use_quiet_spell(self) -> None:
         """Save new blocks, then start the background jobs, or else sleep. Any message ends it."""
         for _ in self.core.save_idle_slots():
+            self.pulse.beat()
             if not self._inbox.empty():
                 return
         if not self._background:

@@ -14,9 +14,9 @@ from engine.protocol.blocks import root_hash
 from engine.protocol.errors import ContextOverflowError, Json, RequestError
 from engine.protocol.options import MAX_CHOICES, GenerationOptions
 from engine.protocol.tokens import Tokens, common_prefix, fit_prompt, kept_tokens
-from engine.sampling.gbnf import Grammar, GrammarProcess
+from engine.sampling.gbnf import Grammar, GrammarProcesses
 from engine.sampling.reply import Reply, Structure
-from engine.sampling.sampler import Sampler
+from engine.sampling.sampler import Sampler, biases_of
 from engine.scheduler.job import Job
 from engine.worker.structures import Structures
 from engine.worker.worker import Worker
@@ -42,6 +42,10 @@ class Submission:
     """`options.n` for each prompt."""
     turn: Turn | None = None
 
+    def on_behalf_of(self, user: str) -> "Submission":
+        tasks = [task._replace(job=replace(task.job, user=user)) for task in self.tasks]
+        return replace(self, tasks=tasks)
+
     def pinning_its_slot(self) -> "Submission":
         first, *others = self.tasks
         pinning = first._replace(job=replace(first.job, pins_slot=True))
@@ -58,7 +62,7 @@ class Submitter:
         self.prompts = self.renderer.prompts
         self._structures = Structures(model.vocabulary)
         self._worker = worker
-        self._gbnf = GrammarProcess(settings.model)
+        self._gbnf = GrammarProcesses(settings.model)
         self._context = worker.sizes.context
 
     def for_chat(self, body: Json, scope: str) -> Submission:
@@ -72,7 +76,7 @@ class Submitter:
         # A client's own grammar has the last word.
         is_free = not (turn.grammar or options.grammar)
         structure = self._structures.for_turn(turn, scope, watches_calls=is_free)
-        return Submission(options, self._choices(job, options, turn.grammar, structure), turn)
+        return Submission(options, self._choices([job], options, turn.grammar, structure), turn)
 
     def for_completion(self, body: Json, scope: str) -> Submission:
         options = self._options(body)
@@ -120,16 +124,15 @@ class Submitter:
     ) -> Submission:
         schema = body.get("json_schema")
         grammar = None if schema is None else json_grammar(schema)
-        tasks: list[Task] = []
+        jobs: list[Job] = []
         for prompt in prompts:
             keep = None
             if options.truncation == "auto":
                 keep = kept_tokens(prompt, options.n_keep, self.vocabulary.adds_bos)
             job = self._job(fit_prompt(prompt, self._context, keep), body, options, scope)
             is_shorter = is_cut or len(job.prompt) < len(prompt)
-            job = replace(job, choice=len(tasks), keep_on_overflow=keep, is_cut=is_shorter)
-            tasks += self._choices(job, options, grammar)
-        return Submission(options, tasks)
+            jobs.append(replace(job, keep_on_overflow=keep, is_cut=is_shorter))
+        return Submission(options, self._choices(jobs, options, grammar))
 
     def _job(self, prompt: Tokens, body: Json, options: GenerationOptions, scope: str) -> Job:
         if not len(prompt):
@@ -145,6 +148,7 @@ class Submitter:
             # Past the limit, a reply that never ends would never be stopped by the context.
             options.max_tokens if options.max_tokens >= 0 else self._context,
             adapters=adapters,
+            user=scope,
             may_reuse=options.cache_prompt,
             has_reader=options.stream,
             is_deterministic=options.deterministic,
@@ -153,7 +157,7 @@ class Submitter:
 
     def _choices(
         self,
-        first: Job,
+        jobs: list[Job],
         options: GenerationOptions,
         grammar: str | None,
         make_structure: Callable[[], Structure] = Structure,
@@ -165,22 +169,25 @@ class Submitter:
         if options.grammar:
             Grammar(self._gbnf, options.grammar).check()
         constraint = self._structures.constraints.compile(grammar) if grammar else None
+        biases = biases_of(self.vocabulary, options)
 
-        def task(choice: int) -> Task:
+        def task(number: int) -> Task:
+            first, choice = jobs[number // options.n], number % options.n
             structure = make_structure()
             sampler = Sampler(
                 self.vocabulary,
                 options,
                 first.prompt,
                 context=self._context,
+                biases=biases,
                 choice=choice,
-                constraint=constraint.copy() if constraint else structure.calls,
+                constraint=constraint or structure.calls,
                 grammar=Grammar(self._gbnf, options.grammar) if options.grammar else None,
             )
-            job = replace(first, choice=first.choice + choice)
+            job = replace(first, choice=number)
             return Task(job, Reply(self.vocabulary, sampler, options, structure))
 
-        return [*map(task, range(options.n))]
+        return [*map(task, range(len(jobs) * options.n))]
 
     def _checkpoints(self, prompt: Tokens) -> frozenset[int]:
         """Message boundaries, spaced so that checkpoints cost a few times the blocks at most."""

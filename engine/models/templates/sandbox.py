@@ -42,7 +42,8 @@ def compile_template(source: str) -> Template:
 def render(template: Template, variables: Json) -> str:
     """Variables that are named like a global are left out: they come from a client."""
     allowed = {name: value for name, value in variables.items() if name not in _SANDBOX.globals}
-    return template.render(allowed | {DEADLINE: time.monotonic() + limits.MAX_RENDER_SECONDS})
+    deadlines = [now + limits.MAX_RENDER_SECONDS for now in (time.monotonic(), time.thread_time())]
+    return template.render(allowed | {DEADLINE: deadlines})
 
 
 def _filtered(value: nodes.Node, name: str) -> nodes.Filter:
@@ -51,7 +52,9 @@ def _filtered(value: nodes.Node, name: str) -> nodes.Filter:
 
 @pass_context
 def _in_time(context: Context, _: None) -> None:
-    if time.monotonic() > context.parent[DEADLINE]:
+    """By processor time, which other threads cannot use up. The wall clock is quicker to read."""
+    on_wall, on_processor = context.parent[DEADLINE]
+    if time.monotonic() > on_wall and time.thread_time() > on_processor:
         raise TemplateError(f"it ran for more than {limits.MAX_RENDER_SECONDS:g} seconds")
 
 

@@ -7,7 +7,7 @@ pieces were cut.
 
 import re
 from collections.abc import Callable, Generator
-from functools import cache
+from functools import lru_cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -137,13 +137,13 @@ def ignore(text: str) -> None:
     """A sink."""
 
 
-@cache
+@lru_cache(256)  # a reply's own keys are among the literals
 def words(literal: str) -> tuple[str, ...]:
     """The parts of a format's text between which a model may add or leave out whitespace."""
     return tuple(WORD.findall(literal))
 
 
-@cache
+@lru_cache(256)
 def _finder(markers: tuple[str, ...], ended: bool) -> re.Pattern[str]:
     """Matches a marker or, as the group `partial`, the start of one at the end of the text."""
     whole = "|".join(map(re.escape, markers)) or "(?!)"

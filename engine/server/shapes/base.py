@@ -2,15 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from engine.llama.vocabulary import Vocabulary
-from engine.protocol.errors import Json
+from engine.protocol.errors import Json, invalid
 from engine.protocol.web import DONE
 from engine.scheduler.job import Job, JobStats
 from engine.scheduler.reports import Finished, Logprobs, Piece, Progress
 from engine.worker.submission import Submission
+
+MAX_HELD_LOGPROBS = 2**23  # of one answer that is not streamed, at 8 bytes each
 
 
 class Shape(ABC):
@@ -27,6 +30,11 @@ class Shape(ABC):
         self._vocabulary = vocabulary
         self._pieces: dict[Job, list[Piece]] = {job: [] for job in self.jobs}
         self._first_progress: dict[Job, int] = {}
+        self._held_logprobs = 0
+        if not self.options.stream:
+            # Without `max_tokens`, a reply will most likely end long before the limit.
+            tokens = len(self.jobs) * self.options.max_tokens
+            _check_logprobs(tokens * (self.options.alternatives or 0))
 
     @property
     def is_complete(self) -> bool:
@@ -34,6 +42,11 @@ class Shape(ABC):
 
     def collect(self, job: Job, report: Progress | Piece | Finished) -> None:
         if isinstance(report, Piece):
+            if report.logprobs and self.options.stream:
+                report = report._replace(logprobs=None)
+            elif report.logprobs:
+                self._held_logprobs += len(report.logprobs.rivals)
+                _check_logprobs(self._held_logprobs)
             self._pieces[job].append(report)
         elif isinstance(report, Finished):
             self.endings[job] = report
@@ -42,7 +55,8 @@ class Shape(ABC):
     def chunks(self, job: Job, report: Progress | Piece | Finished) -> Iterator[Json]: ...
 
     @abstractmethod
-    def whole(self) -> Any: ...
+    def whole(self) -> Any:
+        """For `writing.encode`: its long lists are iterators."""
 
     def _text(self, job: Job) -> str:
         return "".join(piece.text for piece in self._pieces[job]) + self.endings[job].text
@@ -54,25 +68,44 @@ class Shape(ABC):
         sizes = {"total": usage.prompt, "cache": cached, "processed": report.processed}
         return {"prompt_progress": sizes | {"time_ms": round(usage.prompt_seconds * 1000)}}
 
-    def _scores(self, pieces: list[Piece]) -> list[Json]:
-        return [self._score(piece.logprobs) for piece in pieces if piece.logprobs]
+    def _scored(self, pieces: list[Piece]) -> list[Logprobs]:
+        return [piece.logprobs for piece in pieces if piece.logprobs]
+
+    def _scores(self, scored: list[Logprobs]) -> Iterable[Json]:
+        scores = map(self._score, scored)
+        return list(scores) if self.options.stream else scores
 
     def _score(self, scores: Logprobs) -> Json:
-        is_draw = self.options.post_sampling_probs
+        alternatives = self._described(scores.alternatives)
+        [score] = self._described([(scores.token, scores.logprob)])
+        score["top_logprobs"] = alternatives
+        return score | {"top_probs": alternatives} if self.options.post_sampling_probs else score
 
-        def describe(token: int, logprob: float) -> Json:
-            data = self._vocabulary.piece(token)
-            text = data.decode(errors="ignore")
-            return {
-                "id": token,
-                "token": text,
-                "bytes": list(data),
-                "logprob": max(logprob, -9999.0),
-            } | ({"prob": math.exp(logprob)} if is_draw else {})
+    def _described(self, scores: list[tuple[int, float]]) -> list[Json]:
+        vocabulary = self._vocabulary
+        described = [
+            {**_spelled(vocabulary, token), "logprob": logprob if logprob > -9999 else -9999.0}
+            for token, logprob in scores
+        ]
+        if self.options.post_sampling_probs:
+            for one, (_, logprob) in zip(described, scores, strict=True):
+                one["prob"] = math.exp(logprob)
+        return described
 
-        alternatives = [describe(*alternative) for alternative in scores.alternatives]
-        score = describe(scores.token, scores.logprob) | {"top_logprobs": alternatives}
-        return score | {"top_probs": alternatives} if is_draw else score
+
+@lru_cache(2**14)
+def _spelled(vocabulary: Vocabulary, token: int) -> Json:
+    data = vocabulary.piece(token)
+    return {"id": token, "token": data.decode(errors="ignore"), "bytes": list(data)}
+
+
+def _check_logprobs(count: int) -> None:
+    if count > MAX_HELD_LOGPROBS:
+        raise invalid(
+            "top_logprobs",
+            f"an answer that is not streamed has at most {MAX_HELD_LOGPROBS} log-probabilities. "
+            "Stream it, or lower n, max_tokens or top_logprobs",
+        )
 
 
 def timings(usage: JobStats) -> Json:

@@ -22,8 +22,8 @@ class NativeShape(Shape):
             yield self._partial(job, "", []) | self._progress(job, report)
 
     def whole(self) -> Any:
-        results = [self._final(job, self._text(job), self._pieces[job]) for job in self.jobs]
-        return results[0] if len(results) == 1 else results
+        results = (self._final(job, self._text(job), self._pieces[job]) for job in self.jobs)
+        return next(results) if len(self.jobs) == 1 else results
 
     def _partial(self, job: Job, text: str, pieces: list[Piece]) -> Json:
         gives_tokens = self.options.stream or self.options.return_tokens
@@ -36,8 +36,8 @@ class NativeShape(Shape):
             "tokens_predicted": len(self._pieces[job]),
             "tokens_evaluated": job.stats.prompt,
         }
-        scores = self._scores(pieces)
-        return result | {"completion_probabilities": scores} if scores else result
+        scored = self._scored(pieces)
+        return result | {"completion_probabilities": self._scores(scored)} if scored else result
 
     def _final(self, job: Job, text: str, pieces: list[Piece]) -> Json:
         finished = self.endings[job]

@@ -3,15 +3,15 @@
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
-from functools import reduce
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
 
-from engine.chat import ReplyParser
+from engine.chat import Turn
 from engine.llama.vocabulary import Vocabulary
 from engine.protocol.errors import Json
 from engine.protocol.logprobs import text_logprobs
 from engine.scheduler.job import Job, JobStats
-from engine.scheduler.reports import Finished, Piece, Progress
+from engine.scheduler.reports import Finished, Logprobs, Piece, Progress
 from engine.server.shapes.base import Shape, timings
 from engine.worker.submission import Submission
 
@@ -55,12 +55,12 @@ class _OpenAi(Shape):
         return iter(chunks)
 
     def whole(self) -> Json:
-        choices = [{"index": job.choice} | self._whole_choice(job) for job in self.jobs]
+        choices = ({"index": job.choice} | self._whole_choice(job) for job in self.jobs)
         return self._head | {"choices": choices} | self._totals()
 
-    def _scores(self, pieces: list[Piece]) -> list[Json]:
+    def _scored(self, pieces: list[Piece]) -> list[Logprobs]:
         """The token that ends a reply is no part of its text."""
-        return super()._scores([p for p in pieces if p.token not in self._vocabulary.end_tokens])
+        return super()._scored([p for p in pieces if p.token not in self._vocabulary.end_tokens])
 
     def _finish_reason(self, job: Job) -> str:
         return "length" if self.endings[job].ending == "limit" else "stop"
@@ -101,53 +101,51 @@ class ChatShape(_OpenAi):
             yield {"delta": {"role": "assistant", "content": None}}
         if isinstance(report, Piece):
             deltas = parser.feed(report.text)
-            if scores := self._scores([report]):
-                logprobs = {"content": scores}
+            if scored := self._scored([report]):
+                logprobs = {"content": self._scores(scored)}
                 yield {"delta": deltas.pop(0) if deltas else {}, "logprobs": logprobs}
             yield from ({"delta": delta} for delta in deltas)
         elif isinstance(report, Finished):
-            yield from (
-                {"delta": delta}
-                for delta in [*parser.feed(report.text), *self._finish(parser, job)]
-            )
+            last = [*parser.feed(report.text), *parser.finish(is_cut_short=report.ending != "eos")]
+            yield from ({"delta": delta} for delta in last)
             yield {"delta": {}} | self._ending(job, parser.called_tools)
 
-    def message(self, job: Job) -> Json:
-        parser = self.turn.parser()
-        deltas = [*parser.feed(self._text(job)), *self._finish(parser, job)]
-        message: Json = {
-            "role": "assistant",
-            "content": "".join(d.get("content", "") for d in deltas),
-        }
-        if reasoning := "".join(delta.get("reasoning_content", "") for delta in deltas):
-            message["reasoning_content"] = reasoning
-        calls: dict[int, Json] = {}
-        for part in (part for delta in deltas for part in delta.get("tool_calls", ())):
-            if call := calls.get(part["index"]):
-                call["function"]["arguments"] += part["function"].get("arguments", "")
-            else:
-                function = {"arguments": ""} | part["function"]
-                calls[part["index"]] = {"id": part["id"], "type": "function", "function": function}
-        if calls:
-            message |= {"content": message["content"] or None, "tool_calls": [*calls.values()]}
-        return message
+    def reader(self, job: Job) -> Callable[[], Json]:
+        """Parses the reply into a message, and keeps nothing else of the request alive."""
+        return partial(_message, self.turn, self._text(job), self.endings[job])
 
     def _whole_choice(self, job: Job) -> Json:
-        message = self.message(job)
+        message = self.reader(job)()
+        scores = self._scores(self._scored(self._pieces[job]))
         has_scores = self.options.alternatives is not None
         return {
             "message": message,
             **self._ending(job, "tool_calls" in message),
-            "logprobs": {"content": self._scores(self._pieces[job])} if has_scores else None,
+            "logprobs": {"content": scores} if has_scores else None,
         }
-
-    def _finish(self, parser: ReplyParser, job: Job) -> list[Json]:
-        return parser.finish(is_cut_short=self.endings[job].ending != "eos")
 
     def _ending(self, job: Job, called_tools: bool) -> Json:
         reason, word = self._finish_reason(job), self.endings[job].stop_word
         ending = {"finish_reason": "tool_calls" if called_tools and reason == "stop" else reason}
         return ending | {"stopping_word": word} if word else ending
+
+
+def _message(turn: Turn, text: str, finished: Finished) -> Json:
+    parser = turn.parser()
+    deltas = [*parser.feed(text), *parser.finish(is_cut_short=finished.ending != "eos")]
+    message: Json = {"role": "assistant", "content": "".join(d.get("content", "") for d in deltas)}
+    if reasoning := "".join(delta.get("reasoning_content", "") for delta in deltas):
+        message["reasoning_content"] = reasoning
+    calls: dict[int, Json] = {}
+    for part in (part for delta in deltas for part in delta.get("tool_calls", ())):
+        if call := calls.get(part["index"]):
+            call["function"]["arguments"] += part["function"].get("arguments", "")
+        else:
+            function = {"arguments": ""} | part["function"]
+            calls[part["index"]] = {"id": part["id"], "type": "function", "function": function}
+    if calls:
+        message |= {"content": message["content"] or None, "tool_calls": [*calls.values()]}
+    return message
 
 
 class TextShape(_OpenAi):
@@ -170,4 +168,11 @@ class TextShape(_OpenAi):
         }
 
     def _logprobs(self, pieces: list[Piece]) -> Json | None:
-        return text_logprobs(scores) if (scores := self._scores(pieces)) else None
+        if not (scored := self._scored(pieces)):
+            return None
+        if self.options.stream:
+            return text_logprobs([*self._scores(scored)])
+        chosen = self._described([(one.token, one.logprob) for one in scored])
+        lists = text_logprobs([score | {"top_logprobs": []} for score in chosen])
+        rivals = (text_logprobs([score])["top_logprobs"][0] for score in self._scores(scored))
+        return lists | {"top_logprobs": rivals, "content": self._scores(scored)}
