@@ -11,7 +11,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from engine.llama.vocabulary import Vocabulary
-from engine.protocol.errors import ContextOverflowError, RequestError
+from engine.protocol.errors import ContextOverflowError, RequestError, invalid
 from engine.protocol.tokens import Tokens, as_tokens
 
 SEGMENT_BYTES = 40 * 2**20
@@ -19,6 +19,7 @@ COMPLETION_BYTES = 8 * 2**20
 LARGEST_REMEMBERED_BYTES = 4 * 2**20
 ENTRY_OVERHEAD_BYTES = 512
 CHARACTERS_PER_TOKEN_AT_MOST = 16
+MAX_TOKENIZED_CHARACTERS = 16 * 2**20  # llama.cpp needs 40 bytes for each, and cannot be stopped
 
 
 class Prompts:
@@ -79,6 +80,7 @@ class Prompts:
 
     def chat(self, prompt: str, scope: str) -> Tokens:
         self.refuse_if_hopeless(prompt, "messages")
+        _check_length([prompt], "messages")
         vocabulary = self._vocabulary
         parts = [self._remembered(lead, text, scope) for lead, text in self._segments(prompt)]
         tokens = np.concatenate(parts)
@@ -93,28 +95,33 @@ class Prompts:
         if not isinstance(prompt, str | list):
             raise RequestError(f"{param}: must be a string or a list of token ids", param=param)
         items = [prompt] if isinstance(prompt, str) else prompt
-        tokens: list[int] = []
+        _check_length(items, param)
+        parts: list[Tokens] = []
+        ids: list[int] = []
         for item in items:
             if isinstance(item, str):
-                tokens += self._vocabulary.tokenize(
-                    item, add_special=add_special and item is items[0] and not tokens,
-                    parse_special=parse_special,
-                ).tolist()  # fmt: skip
+                is_first = not (parts or ids)
+                text = self._vocabulary.tokenize(
+                    item, add_special=add_special and is_first, parse_special=parse_special
+                )
+                parts += [as_tokens(ids), text] if ids else [text]
+                ids = []
             elif type(item) is int and 0 <= item < self._vocabulary.size:
-                tokens.append(item)
+                ids.append(item)
             else:
                 last = self._vocabulary.size - 1
                 message = (
                     f"{param}: holds something that is neither text nor a token id from 0 to {last}"
                 )
                 raise RequestError(message, param=param)
-        return as_tokens(tokens)
+        return np.concatenate([*parts, as_tokens(ids)])
 
     def completion(self, prompt: Any, scope: str, *, may_truncate: bool) -> Tokens:
         if not may_truncate:
             self.refuse_if_hopeless(prompt, "prompt")
         if not isinstance(prompt, str):
             return self.raw(prompt, "prompt", add_special=True)
+        _check_length([prompt], "prompt")
         return self._recent_completion(prompt, scope)
 
     def refuse_if_hopeless(self, prompt: Any, param: str) -> None:
@@ -149,6 +156,11 @@ class Prompts:
         pieces = text.replace(self._mark, "").split(self._split_mark)
         head = as_tokens([self._control[lead]] if lead else [])
         return np.concatenate([head, *(tokenize(piece, parse_special=False) for piece in pieces)])
+
+
+def _check_length(items: list[Any], param: str) -> None:
+    if sum(len(item) for item in items if isinstance(item, str)) > MAX_TOKENIZED_CHARACTERS:
+        raise invalid(param, f"at most {MAX_TOKENIZED_CHARACTERS} characters can be tokenized")
 
 
 def _remembering(tokenize: Callable[..., Tokens], budget: int) -> Callable[..., Tokens]:

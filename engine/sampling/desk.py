@@ -6,6 +6,7 @@ A reply that is sampled aside sits out the steps until its token is there.
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from functools import partial
 
 from engine.protocol.errors import RequestError
@@ -58,8 +59,10 @@ class SamplingDesk:
             if job not in self._slow:
                 quick.append(future)
                 allowed += allowance * len(rows)
-        if quick:
-            wait(quick, patience + allowed)
+        deadline = time.monotonic() + patience + allowed
+        with suppress(TimeoutError):
+            for future in quick:
+                future.exception(deadline - time.monotonic())
         return results
 
     def collect(self, *, may_wait: bool) -> list[tuple[Job, Sampled]]:

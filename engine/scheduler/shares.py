@@ -36,7 +36,7 @@ class Shares:
 
     def send_to_back(self, user: str) -> None:
         self._passed_over.update(list(self._passed_over))
-        self._passed_over[user] = 0
+        self._passed_over[user] = -1  # behind those who have yet to come, too
 
     def in_the_way_of(self, job: Job, running: Sequence[Job]) -> Job | None:
         """The running job that must make room for this one, if there is any."""

@@ -17,8 +17,9 @@ from engine.models.templates.formats import ToolFormat
 from engine.protocol.errors import RequestError
 from engine.sampling.reply import Structure
 
-REMEMBERED_GRAMMAR_CHARS = 4 * 2**20
-SMALLEST_SIZE = 2**15
+REMEMBERED_BYTES = 64 * 2**20
+BYTES_PER_GRAMMAR_CHAR = 160  # once compiled, where it is all optional properties
+SMALLEST_BYTES = 2**18
 
 
 class Structures:
@@ -32,7 +33,7 @@ class Structures:
             ).tolist(),
         )
         self._compiled = LRUCache[bytes, tuple[Constraint | None, int]](
-            REMEMBERED_GRAMMAR_CHARS, lambda compiled: max(SMALLEST_SIZE, compiled[1])
+            REMEMBERED_BYTES, lambda compiled: max(SMALLEST_BYTES, compiled[1])
         )
         self._lock = threading.Lock()
 
@@ -59,8 +60,8 @@ class Structures:
         compiled: tuple[Constraint | None, int] = (None, 0)
         with suppress(RequestError):  # too large: the calls are then parsed, but not constrained
             grammar = call_grammar(turn.shape, spec, turn.tokens)
-            compiled = (self.constraints.compile(grammar), len(grammar))
-        with self._lock:
+            compiled = (self.constraints.compile(grammar), BYTES_PER_GRAMMAR_CHAR * len(grammar))
+        with self._lock, suppress(ValueError):  # larger than the whole cache
             self._compiled[key] = compiled
         return compiled[0]
 

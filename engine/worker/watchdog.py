@@ -9,6 +9,8 @@ from functools import partial
 # Looks, a second apart, at a thread that gets no processor time. A GPU may be computing meanwhile.
 BLOCKED_LOOKS = 30
 BLOCKED_LOOKS_ON_GPU = 120
+# Between two looks. Polling takes less, and paging a model in from a slow disk takes more.
+WORKING_SECONDS = 0.001
 SPINNING_SECONDS = 600.0  # of processor time, where a step is planned to take one second
 TIMES_THE_LONGEST_STEP = 20
 
@@ -58,8 +60,7 @@ class Watchdog:
             self._most_spent = max(self._most_spent, TIMES_THE_LONGEST_STEP * self._spent)
             self._blocked, self._spent = 0, 0.0
         else:
-            # Even a thread that waits for a swapped-out model wakes for every page.
-            self._blocked = 0 if used - self._used > 1e-4 else self._blocked + 1
+            self._blocked = 0 if used - self._used > WORKING_SECONDS else self._blocked + 1
             self._spent += used - self._used
         self._beats, self._used = beats, used
         return self._blocked >= self._most_blocked or self._spent >= self._most_spent
