@@ -69,10 +69,16 @@ class Gbnf(_NativeSampler):
             raise RequestError(f"grammar: failed to parse: {reason}", param="grammar")
         super().__init__(handle)
         self._ids = vocabulary.ids
+        self._one = np.zeros(1, CANDIDATE)
+        data = self._one.ctypes.data_as(llama.llama_token_data_p)
+        self._only_one = ctypes.pointer(
+            llama.llama_token_data_array(data=data, size=1, selected=-1)
+        )
 
     def allows(self, token: int) -> bool:
-        candidates, _ = self._apply(self._ids[token : token + 1], np.zeros(1, np.float32))
-        return bool(np.isfinite(candidates["logit"][0]))
+        self._one[0] = token, 0, 0
+        llama.llama_sampler_apply(self._handle, self._only_one)
+        return bool(self._one.item(0)[1] == 0)
 
     def forbidden(self) -> NDArray[np.bool_]:
         candidates, _ = self._apply(self._ids, np.zeros(len(self._ids), np.float32))

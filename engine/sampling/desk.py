@@ -1,12 +1,14 @@
-"""Samples replies: on the decode thread where that is sure to be quick, and otherwise aside.
+"""Samples replies: on the decode thread where that has proved quick, and otherwise aside.
 
 A reply that is sampled aside sits out the steps until its token is there.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from engine.protocol.errors import RequestError
@@ -24,8 +26,21 @@ LEAST_PATIENCE_SECONDS = 0.002
 PATIENCE_PER_STEP = 0.25
 IDLE_SECONDS = 0.005  # for which new requests wait, while there is only sampling to wait for
 STRIKES = 4
+# Changing threads costs more than most masks, so a constraint comes back after a few quick ones.
+QUICK_MASKS = 8
+WARINESS = 50  # after a slow mask, its user's constraints stay aside for this many times as long
 
 _LANES = Lanes("sample", width=1)
+
+
+@dataclass
+class _Record:
+    """How one reply's sampling has gone so far."""
+
+    strikes: int = 0
+    """Rises with each token that took more than its time here, and falls with each other one."""
+    quick_streak: int = 0
+    was_slow: bool = False
 
 
 class SamplingDesk:
@@ -34,10 +49,8 @@ class SamplingDesk:
     def __init__(self, running: Sequence[Job]) -> None:
         self._running = running
         self._aside: dict[Job, Future[tuple[Sampled, bool]]] = {}
-        self._slow: set[Job] = set()
-        """Those whose last sampling aside took too long to wait for."""
-        self._strikes: dict[Job, int] = {}
-        """Rises with each token that took more than its time, and falls with each other one."""
+        self._records = defaultdict[Job, _Record](_Record)
+        self._wary_until: dict[str, float] = {}
 
     def sample(
         self, batch: Sequence[tuple[Job, Reply | None, Run, list[Logits]]], seconds: float
@@ -51,18 +64,19 @@ class SamplingDesk:
                 results.append(Sampled())
                 continue
             allowance = SECONDS_PER_TOKEN + SECONDS_PER_LOGIT * len(rows[0])
-            if not (reply.may_be_slow or self._strikes.get(job, 0) >= STRIKES):
-                results.append(self._sample_here(job, reply, run, rows, allowance))
+            if self._may_stay(job, reply):
+                results.append(self._sample_here(job, reply, run, rows, allowance, patience))
                 continue
             results.append(None)
             future = self._set_aside(job, reply, run, rows, patience + allowance)
-            if job not in self._slow:
+            if not self._records[job].was_slow:
                 quick.append(future)
                 allowed += allowance * len(rows)
-        deadline = time.monotonic() + patience + allowed
-        with suppress(TimeoutError):
-            for future in quick:
-                future.exception(deadline - time.monotonic())
+        if quick:
+            deadline = time.monotonic() + patience + allowed
+            with suppress(TimeoutError):
+                for future in quick:
+                    future.exception(deadline - time.monotonic())
         return results
 
     def collect(self, *, may_wait: bool) -> list[tuple[Job, Sampled]]:
@@ -72,37 +86,57 @@ class SamplingDesk:
             wait(self._aside.values(), IDLE_SECONDS, FIRST_COMPLETED)
         results = []
         for job in [job for job, future in self._aside.items() if future.done()]:
-            sampled, was_slow = self._aside.pop(job).result()
-            (self._slow.add if was_slow else self._slow.discard)(job)
+            record = self._records[job]
+            sampled, record.was_slow = self._aside.pop(job).result()
+            record.quick_streak = 0 if record.was_slow else record.quick_streak + 1
             results.append((job, sampled))
         return results
 
     def forget(self, job: Job) -> None:
         if future := self._aside.pop(job, None):
             future.cancel()
-        self._slow.discard(job)
-        self._strikes.pop(job, None)
+        self._records.pop(job, None)
+
+    def _may_stay(self, job: Job, reply: Reply) -> bool:
+        record = self._records[job]
+        if record.strikes >= STRIKES or reply.sampler.may_take_seconds:
+            return False
+        return not reply.sampler.is_constrained or (
+            record.quick_streak >= QUICK_MASKS
+            and time.monotonic() > self._wary_until.get(job.user, 0)
+        )
 
     def _sample_here(
-        self, job: Job, reply: Reply, run: Run, rows: list[Logits], allowance: float
+        self,
+        job: Job,
+        reply: Reply,
+        run: Run,
+        rows: list[Logits],
+        allowance: float,
+        patience: float,
     ) -> Sampled:
-        started = time.thread_time()
-        sampled = _sample(reply, run, rows)
-        if time.thread_time() - started > allowance * len(rows):
-            self._strikes[job] = self._strikes.get(job, 0) + 1
-        elif self._strikes.get(job):
-            self._strikes[job] -= 1
+        record, started = self._records[job], time.thread_time()
+        deadline = time.monotonic() + patience + allowance if reply.sampler.is_constrained else None
+        sampled = _sample(reply, run, rows, deadline)
+        excess = time.thread_time() - started - allowance * len(rows)
+        record.strikes = max(0, record.strikes + (1 if excess > 0 else -1))
+        if deadline and excess > patience:
+            now, record.quick_streak = time.monotonic(), 0
+            self._wary_until = {user: end for user, end in self._wary_until.items() if end > now}
+            self._wary_until[job.user] = now + WARINESS * excess
         return sampled
 
     def _set_aside(
         self, job: Job, reply: Reply, run: Run, rows: list[Logits], patience: float
     ) -> Future[tuple[Sampled, bool]]:
-        is_slow = job in self._slow
-        rivals = {o.user for o in self._running if not (o.user == job.user and o in self._slow)}
+        is_slow = self._records[job].was_slow
+        rivals = {
+            other.user
+            for other in self._running
+            if other.user != job.user or (is_slow and not self._records[other].was_slow)
+        }
         copies = [row.copy() for row in rows]  # the next batch overwrites them
         work = partial(_sample_aside, reply, run, copies, patience)
-        if not is_slow:
-            rivals.discard(job.user)
         future = self._aside[job] = _LANES.submit((job.user, is_slow), work, rivals=len(rivals))
         return future
 
@@ -117,14 +151,14 @@ def _sample_aside(
 
 
 def _sample(reply: Reply, run: Run, rows: list[Logits], deadline: float | None = None) -> Sampled:
-    """Without a deadline, it stops before a token that may be slow."""
+    """Without a deadline, it stops before a constrained token."""
     pieces, draft = [], run.tokens[len(run.tokens) - len(rows) + 1 :].tolist()
     try:
         for row, expected in zip(rows, [*draft, None], strict=True):
             pieces.append(reply.next(row))
             if pieces[-1].token != expected or reply.ending:
                 break
-            if time.monotonic() > deadline if deadline else reply.may_be_slow:
+            if time.monotonic() > deadline if deadline else reply.sampler.is_constrained:
                 break
     except RequestError as error:
         return Sampled(pieces, error=error)

@@ -15,7 +15,7 @@ from engine.llama import gbnf_process
 from engine.llama.gbnf_process import Forbidden
 from engine.protocol.errors import RequestError
 
-MOST_PROCESSES = 8  # one user keeps at most four busy
+MOST_PROCESSES = 8
 PATIENCE_SECONDS = 0.01  # with a busy process, before a grammar moves to another
 SPARE_SECONDS = 60  # for which a further process is kept without work
 

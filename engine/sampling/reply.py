@@ -36,7 +36,7 @@ class Reply:
         self._vocabulary = vocabulary
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopScanner(options.stop)
-        self._sampler = sampler
+        self.sampler = sampler
         self._alternatives = options.alternatives
         self._scores_draws = options.post_sampling_probs
         visible, self._thought, self._calls = structure
@@ -46,11 +46,6 @@ class Reply:
         self._last_thought = options.reasoning_budget_message
         self._urged = deque[int]()
 
-    @property
-    def may_be_slow(self) -> bool:
-        """Whether the next token could take any time at all."""
-        return self._sampler.may_be_slow
-
     def closing(self) -> Finished:
         """A character that the token limit cuts in half is left out."""
         return Finished(self.ending or "limit", self._stops.held, self._stops.stopped_by)
@@ -58,7 +53,7 @@ class Reply:
     def next(self, logits: Logits) -> Piece:
         scores = None if self._alternatives is None else log_softmax(logits)
         self._keep_to_thinking_budget(logits)
-        token = self._sampler.sample(logits)
+        token = self.sampler.sample(logits)
         text = ""
         if token in self._vocabulary.end_tokens:
             self.ending = "eos"
@@ -68,7 +63,7 @@ class Reply:
             return Piece(token, text, None)
         count = self._alternatives or 0
         if self._scores_draws:
-            return Piece(token, text, self._sampler.describe_draw(token, count))
+            return Piece(token, text, self.sampler.describe_draw(token, count))
         return Piece(token, text, describe(scores, token, count))
 
     def _add(self, piece: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from array import array
 from operator import methodcaller
 
 import numpy as np
@@ -54,10 +55,14 @@ class Sampler:
             prepare(self)
 
     @property
-    def may_be_slow(self) -> bool:
+    def is_constrained(self) -> bool:
+        """llguidance's own limits keep a mask to tens of milliseconds."""
         held = self._constraint
-        is_held = held.is_active if isinstance(held, CallWatch) else held
-        return bool(is_held or self._grammar or self._unprepared)
+        return held.is_active if isinstance(held, CallWatch) else held is not None
+
+    @property
+    def may_take_seconds(self) -> bool:
+        return bool(self._grammar or self._unprepared)
 
     def _prepare(
         self,
@@ -100,7 +105,7 @@ class Sampler:
             ids, odds = left["id"], np.minimum(left["p"], 1)
         logprobs = np.log(odds)
         top = _likeliest(logprobs, alternatives)
-        return Logprobs(token, float(logprobs[ids == token].sum()), ids[top], logprobs[top])
+        return _packed(token, float(logprobs[ids == token].sum()), ids[top], logprobs[top])
 
     def _choose(self, logits: Logits) -> int:
         best = int(logits.argmax())
@@ -126,7 +131,11 @@ def log_softmax(logits: Logits) -> Logits:
 
 def describe(logprobs: Logits, token: int, alternatives: int) -> Logprobs:
     top = _likeliest(logprobs, alternatives)
-    return Logprobs(token, float(logprobs[token]), top, logprobs[top])
+    return _packed(token, float(logprobs[token]), top, logprobs[top])
+
+
+def _packed(token: int, logprob: float, rivals: Tokens, logprobs: Logits) -> Logprobs:
+    return Logprobs(token, logprob, array("i", rivals.tobytes()), array("f", logprobs.tobytes()))
 
 
 def _likeliest(logprobs: Logits, count: int) -> Tokens:

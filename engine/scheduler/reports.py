@@ -1,12 +1,9 @@
 """What a job's requester is told along the way."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from engine.protocol.errors import RequestError
-from engine.protocol.tokens import Tokens
 
 Ending = Literal["eos", "word", "limit"]
 
@@ -20,13 +17,13 @@ class Logprobs(NamedTuple):
 
     token: int
     logprob: float
-    rivals: Tokens
-    """Likeliest first. As Python objects, they would take 15 times the memory."""
-    rival_logprobs: NDArray[np.float32]
+    rivals: Sequence[int]
+    """Likeliest first. In arrays, since a list of pairs takes 15 times the memory."""
+    rival_logprobs: Sequence[float]
 
     @property
     def alternatives(self) -> list[tuple[int, float]]:
-        return list(zip(self.rivals.tolist(), self.rival_logprobs.tolist(), strict=True))
+        return list(zip(self.rivals, self.rival_logprobs, strict=True))
 
 
 class Piece(NamedTuple):

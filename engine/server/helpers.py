@@ -8,13 +8,14 @@ from typing import TypeVar
 
 from aiohttp import web
 
+from engine.protocol.machine import usable_cores
 from engine.protocol.settings import SCOPE_HEADER
 from engine.sampling.lanes import Lanes
 
 T = TypeVar("T")
 
 USER_HEADER = "X-Warmslot-User"
-THREADS_PER_USER = 2
+CORES_PER_THREAD = 4  # of one user
 
 
 def user_of(request: web.Request) -> str:
@@ -25,11 +26,12 @@ class Helpers:
     def __init__(self) -> None:
         self.replying = Counter[str]()
         """Each user's requests that are with the decode thread."""
-        self._lanes = Lanes("helper", THREADS_PER_USER)
+        self._lanes = Lanes("helper", max(2, usable_cores() // CORES_PER_THREAD))
 
     async def run(self, request: web.Request, work: Callable[[], T]) -> T:
         user = user_of(request)
-        rivals = len(self.replying) - (user in self.replying)
+        # The one rival is the decode thread, which needs the interpreter's lock too.
+        rivals = int(len(self.replying) > (user in self.replying))
         return await asyncio.wrap_future(self._lanes.submit(user, work, rivals=rivals))
 
     @contextmanager

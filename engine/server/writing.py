@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -53,7 +52,7 @@ async def respond(request: web.Request, value: Any, pace: Pace) -> web.StreamRes
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
     part = bytearray()
     pace.restart()
-    with suppress(ConnectionError):
+    try:
         for data in encode(value):
             part += data
             if len(part) > PART_BYTES:
@@ -64,4 +63,10 @@ async def respond(request: web.Request, value: Any, pace: Pace) -> web.StreamRes
         if not response.prepared:
             return web.Response(body=bytes(part), content_type="application/json")
         await response.write(part)
+    except ConnectionError:
+        pass  # the reader has left
+    except asyncio.CancelledError:
+        if response.prepared and request.transport:
+            request.transport.abort()  # no error can follow half an answer
+        raise
     return response

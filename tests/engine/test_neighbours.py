@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from engine.chat.constraints import Constraint
+from engine.sampling import desk
 from engine.sampling.reply import Reply
 from engine.scheduler.shares import SHORTEST_TURN
 from tests.support.rig import Request, letters
@@ -192,6 +193,22 @@ def test_a_reply_may_lose_its_slot_or_be_cancelled_while_it_is_sampled(start, ki
     rig.drain()
     assert [len(r.pieces) for r in (cancelled, *heavy, other)] == [0, tokens, tokens, 50]
     assert max(map(rig.worst_error, [*heavy, other])) < 0.005
+
+
+def test_a_mask_that_turns_slow_sends_all_its_user_s_constraints_aside(start, monkeypatch):
+    rig, original, here = start(draft=False), Constraint.mask, []
+    schema = {"type": "string", "minLength": 999}
+    send(rig, "heavy", "a", n=4, n_predict=200, json_schema=schema)
+
+    def mask(constraint, logits):
+        if threading.current_thread() is threading.main_thread():
+            here.append(sum(range(3_000_000)))
+        original(constraint, logits)
+
+    monkeypatch.setattr(Constraint, "mask", mask)
+    monkeypatch.setattr(desk, "WARINESS", 10_000)
+    rig.drain()
+    assert len(here) == 1
 
 
 def test_any_sampling_that_proves_costly_leaves_the_decode_thread(start, monkeypatch):
