@@ -25,20 +25,21 @@ SECONDS_PER_LOGIT = 20e-9
 LEAST_PATIENCE_SECONDS = 0.002
 PATIENCE_PER_STEP = 0.25
 IDLE_SECONDS = 0.005  # for which new requests wait, while there is only sampling to wait for
-STRIKES = 4
 # Changing threads costs more than most masks, so a constraint comes back after a few quick ones.
 QUICK_MASKS = 8
-WARINESS = 50  # after a slow mask, its user's constraints stay aside for this many times as long
+# Time that a user's sampling takes from the decode thread beyond the allowance is a debt. It is
+# forgiven slowly, and over a limit the user's replies are sampled aside.
+FORGIVEN_PER_SECOND = 0.02
+MOST_DEBT_SECONDS = 0.1  # enough for a garbage collection that falls into a sampler
+MOST_DEBT_SECONDS_FOR_MASKS = 0.002
 
 _LANES = Lanes("sample", width=1)
 
 
 @dataclass
 class _Record:
-    """How one reply's sampling has gone so far."""
+    """How one reply's sampling aside has gone so far."""
 
-    strikes: int = 0
-    """Rises with each token that took more than its time here, and falls with each other one."""
     quick_streak: int = 0
     was_slow: bool = False
 
@@ -50,7 +51,7 @@ class SamplingDesk:
         self._running = running
         self._aside: dict[Job, Future[tuple[Sampled, bool]]] = {}
         self._records = defaultdict[Job, _Record](_Record)
-        self._wary_until: dict[str, float] = {}
+        self._forgiven_at: dict[str, float] = {}
 
     def sample(
         self, batch: Sequence[tuple[Job, Reply | None, Run, list[Logits]]], seconds: float
@@ -98,13 +99,12 @@ class SamplingDesk:
         self._records.pop(job, None)
 
     def _may_stay(self, job: Job, reply: Reply) -> bool:
-        record = self._records[job]
-        if record.strikes >= STRIKES or reply.sampler.may_take_seconds:
+        if reply.sampler.may_take_seconds:
             return False
-        return not reply.sampler.is_constrained or (
-            record.quick_streak >= QUICK_MASKS
-            and time.monotonic() > self._wary_until.get(job.user, 0)
-        )
+        debt = (self._forgiven_at.get(job.user, 0) - time.monotonic()) * FORGIVEN_PER_SECOND
+        if not reply.sampler.is_constrained:
+            return debt < MOST_DEBT_SECONDS
+        return debt < MOST_DEBT_SECONDS_FOR_MASKS and self._records[job].quick_streak >= QUICK_MASKS
 
     def _sample_here(
         self,
@@ -115,15 +115,13 @@ class SamplingDesk:
         allowance: float,
         patience: float,
     ) -> Sampled:
-        record, started = self._records[job], time.thread_time()
+        started = time.thread_time()
         deadline = time.monotonic() + patience + allowance if reply.sampler.is_constrained else None
         sampled = _sample(reply, run, rows, deadline)
-        excess = time.thread_time() - started - allowance * len(rows)
-        record.strikes = max(0, record.strikes + (1 if excess > 0 else -1))
-        if deadline and excess > patience:
-            now, record.quick_streak = time.monotonic(), 0
-            self._wary_until = {user: end for user, end in self._wary_until.items() if end > now}
-            self._wary_until[job.user] = now + WARINESS * excess
+        if (excess := time.thread_time() - started - allowance * len(rows)) > 0:
+            now = time.monotonic()
+            owed = self._forgiven_at = {u: at for u, at in self._forgiven_at.items() if at > now}
+            owed[job.user] = owed.get(job.user, now) + excess / FORGIVEN_PER_SECOND
         return sampled
 
     def _set_aside(

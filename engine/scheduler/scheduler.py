@@ -116,7 +116,7 @@ class Scheduler:
                 continue
             if job.sampling or followers[job.user] >= MOST_FOLLOWERS_PER_STEP:
                 continue
-            if job is self._too_large and not self._preempt_for(job):
+            if job is self._too_large and not self._shares.in_the_way_of(job, self.running):
                 break
             if self.cache.is_saving:
                 return False
@@ -124,19 +124,13 @@ class Scheduler:
             if self._finds_leader(job, hit):
                 followers[job.user] += 1
                 continue
-            while not self._has_room(job, hit):
-                if not self._preempt_for(job):
-                    self._too_large = job  # until a release; and later jobs may not slip past it
-                    return True
-                if self.cache.is_saving:
-                    return False
-                hit = self._locate(job)
+            if is_full or not admission.fits(job, hit, self.running, self.pool):
+                if self._preempt_for(job):
+                    return self._admit()
+                self._too_large = job  # until a release; and later jobs may not slip past it
+                break
             self._start(job, hit)
         return True
-
-    def _has_room(self, job: Job, hit: Hit) -> bool:
-        has_slot = len(self.running) < len(self.pool.slots)
-        return has_slot and admission.fits(job, hit, self.running, self.pool)
 
     def _preempt_for(self, job: Job) -> bool:
         if other := self._shares.in_the_way_of(job, self.running):

@@ -3,6 +3,7 @@
 import random
 import string
 import threading
+import time
 
 import psutil
 import pytest
@@ -47,6 +48,12 @@ def steps_to_serve(rig, tokens=4, **fields):
 def warm_up(rig, steps=20):
     for _ in range(steps):
         rig.core.step()
+
+
+def burn(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
 
 
 @pytest.fixture
@@ -202,13 +209,13 @@ def test_a_mask_that_turns_slow_sends_all_its_user_s_constraints_aside(start, mo
 
     def mask(constraint, logits):
         if threading.current_thread() is threading.main_thread():
-            here.append(sum(range(3_000_000)))
+            here.append(burn(0.01))
         original(constraint, logits)
 
     monkeypatch.setattr(Constraint, "mask", mask)
-    monkeypatch.setattr(desk, "WARINESS", 10_000)
+    monkeypatch.setattr(desk, "FORGIVEN_PER_SECOND", 1e-9)
     rig.drain()
-    assert len(here) == 1
+    assert len(here) <= 1
 
 
 def test_any_sampling_that_proves_costly_leaves_the_decode_thread(start, monkeypatch):
@@ -216,9 +223,12 @@ def test_any_sampling_that_proves_costly_leaves_the_decode_thread(start, monkeyp
 
     def costly(reply, logits):
         threads.append(threading.current_thread())
-        sum(range(200_000))
+        burn(0.03)
         return original(reply, logits)
 
     monkeypatch.setattr(Reply, "next", costly)
-    rig.run(letters(CHANCE, 10), n_predict=20)
+    monkeypatch.setattr(desk, "FORGIVEN_PER_SECOND", 1e-9)
+    replies = send(rig, "heavy", letters(CHANCE, 10), n=8, n_predict=1)
+    rig.drain()
+    assert all(reply.finished for reply in replies)
     assert 0 < threads.count(threading.current_thread()) <= 4

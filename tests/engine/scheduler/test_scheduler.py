@@ -134,6 +134,20 @@ def test_every_reply_is_that_of_its_own_prompt_in_a_crowded_pool(requests, is_st
     assert all(engine.slots[s.id] == s.tokens.tolist() for s in engine.scheduler.pool.slots)
 
 
+@settings(max_examples=15)
+@given(st.lists(REQUEST, min_size=4, max_size=12), st.booleans(), st.booleans())
+def test_users_who_preempt_each_other_all_get_their_own_replies(requests, is_stateful, on_gpu):
+    engine, jobs = StandIn(3, 600, is_stateful=is_stateful, on_gpu=on_gpu, drafts=True), []
+    for user, length, max_tokens, steps in requests:
+        prompt = [(n * n + length % 2) % 7 for n in range(length)]
+        jobs.append(engine.add(prompt, 3 * max_tokens, user=str(user)))
+        for _ in range(steps):
+            engine.step()
+    engine.drain()
+    for job in jobs:
+        assert engine.reply(job) == uncached_reply(job.prompt.tolist(), job.max_tokens)
+
+
 def test_a_reply_s_first_tokens_are_drafted_behind_its_prompt():
     engine = StandIn(drafts=True)
     engine.add(range(1000), max_tokens=20)

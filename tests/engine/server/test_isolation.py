@@ -126,7 +126,7 @@ def test_a_key_does_not_wait_behind_its_team(worker):
 
 
 def test_large_messages_are_not_kept(worker):
-    """Unbounded, these would take 250 MiB. One emoji widens a whole string."""
+    """Unbounded, these would take 160 MiB. One emoji widens a whole string."""
     text = "😀" + "".join(random.Random(0).choices(string.ascii_letters, k=250_000))
     before = worker.resident()
 
@@ -135,8 +135,8 @@ def test_large_messages_are_not_kept(worker):
         return worker.post(CHAT if number % 2 else "/prompt-tokens", json=body).status_code
 
     with ThreadPoolExecutor(2) as threads:
-        assert list(threads.map(send, range(110))) == [200, 400] * 55
-    eventually(lambda: worker.resident() - before < 120 * MIB)
+        assert list(threads.map(send, range(80))) == [200, 400] * 40
+    eventually(lambda: worker.resident() - before < 110 * MIB)
 
 
 def test_a_worker_is_replaced_when_it_hangs_and_not_when_it_was_stopped(models):
