@@ -2,19 +2,24 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from engine.llama.vocabulary import Vocabulary
-from engine.protocol.errors import ContextOverflowError, RequestError
-from engine.protocol.tokens import NO_TOKENS, Tokens, as_tokens
+from engine.protocol.errors import ContextOverflowError, RequestError, invalid
+from engine.protocol.tokens import Tokens, as_tokens
 
-REMEMBERED_SEGMENTS = 8192
-LONGEST_REMEMBERED = 256 * 1024
+SEGMENT_BYTES = 40 * 2**20
+COMPLETION_BYTES = 8 * 2**20
+LARGEST_REMEMBERED_BYTES = 4 * 2**20
+ENTRY_OVERHEAD_BYTES = 512
 CHARACTERS_PER_TOKEN_AT_MOST = 16
+MAX_TOKENIZED_CHARACTERS = 16 * 2**20  # llama.cpp needs 40 bytes for each, and cannot be stopped
 
 
 class Prompts:
@@ -51,10 +56,11 @@ class Prompts:
         self._reply_pattern = _any_of(structural if has_headers else delimiters)
         self._mark, self._split_mark = secrets.token_hex(8), secrets.token_hex(8)
         self._boundary_ids = as_tokens([special[text] for text in (*self._control, *delimiters)])
-        self._remembered = lru_cache(REMEMBERED_SEGMENTS)(self._segment)
+        self._remembered = _remembering(self._segment, SEGMENT_BYTES)
         # The gateway asks for a prompt's tokens just before it sends the prompt.
-        self._recent_completion = lru_cache(4)(
-            lambda text, scope: vocabulary.tokenize(text, add_special=True, parse_special=True)
+        self._recent_completion = _remembering(
+            lambda text, scope: vocabulary.tokenize(text, add_special=True, parse_special=True),
+            COMPLETION_BYTES,
         )
 
     def quote(self, value: Any, *, is_reply: bool = False) -> Any:
@@ -74,11 +80,9 @@ class Prompts:
 
     def chat(self, prompt: str, scope: str) -> Tokens:
         self.refuse_if_hopeless(prompt, "messages")
+        _check_length([prompt], "messages")
         vocabulary = self._vocabulary
-        parts = [NO_TOKENS]
-        for lead, text in self._segments(prompt):
-            tokenize = self._remembered if len(text) <= LONGEST_REMEMBERED else self._segment
-            parts.append(tokenize(lead, text, scope))
+        parts = [self._remembered(lead, text, scope) for lead, text in self._segments(prompt)]
         tokens = np.concatenate(parts)
         if vocabulary.adds_bos and tokens[:1].tolist() != [vocabulary.bos]:
             return np.concatenate([as_tokens([vocabulary.bos]), tokens])
@@ -91,28 +95,33 @@ class Prompts:
         if not isinstance(prompt, str | list):
             raise RequestError(f"{param}: must be a string or a list of token ids", param=param)
         items = [prompt] if isinstance(prompt, str) else prompt
-        tokens: list[int] = []
+        _check_length(items, param)
+        parts: list[Tokens] = []
+        ids: list[int] = []
         for item in items:
             if isinstance(item, str):
-                tokens += self._vocabulary.tokenize(
-                    item, add_special=add_special and item is items[0] and not tokens,
-                    parse_special=parse_special,
-                ).tolist()  # fmt: skip
+                is_first = not (parts or ids)
+                text = self._vocabulary.tokenize(
+                    item, add_special=add_special and is_first, parse_special=parse_special
+                )
+                parts += [as_tokens(ids), text] if ids else [text]
+                ids = []
             elif type(item) is int and 0 <= item < self._vocabulary.size:
-                tokens.append(item)
+                ids.append(item)
             else:
                 last = self._vocabulary.size - 1
                 message = (
                     f"{param}: holds something that is neither text nor a token id from 0 to {last}"
                 )
                 raise RequestError(message, param=param)
-        return as_tokens(tokens)
+        return np.concatenate([*parts, as_tokens(ids)])
 
     def completion(self, prompt: Any, scope: str, *, may_truncate: bool) -> Tokens:
         if not may_truncate:
             self.refuse_if_hopeless(prompt, "prompt")
         if not isinstance(prompt, str):
             return self.raw(prompt, "prompt", add_special=True)
+        _check_length([prompt], "prompt")
         return self._recent_completion(prompt, scope)
 
     def refuse_if_hopeless(self, prompt: Any, param: str) -> None:
@@ -147,6 +156,29 @@ class Prompts:
         pieces = text.replace(self._mark, "").split(self._split_mark)
         head = as_tokens([self._control[lead]] if lead else [])
         return np.concatenate([head, *(tokenize(piece, parse_special=False) for piece in pieces)])
+
+
+def _check_length(items: list[Any], param: str) -> None:
+    if sum(len(item) for item in items if isinstance(item, str)) > MAX_TOKENIZED_CHARACTERS:
+        raise invalid(param, f"at most {MAX_TOKENIZED_CHARACTERS} characters can be tokenized")
+
+
+def _remembering(tokenize: Callable[..., Tokens], budget: int) -> Callable[..., Tokens]:
+    known = LRUCache[tuple[str, ...], tuple[Tokens, int]](budget, lambda entry: entry[1])
+    lock = threading.Lock()
+
+    def remembered(*texts: str) -> Tokens:
+        with lock:
+            if entry := known.get(texts):
+                return entry[0]
+        tokens = tokenize(*texts)
+        size = sum(map(sys.getsizeof, texts)) + tokens.nbytes + ENTRY_OVERHEAD_BYTES
+        if size <= LARGEST_REMEMBERED_BYTES:
+            with lock:
+                known[texts] = tokens, size
+        return tokens
+
+    return remembered
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

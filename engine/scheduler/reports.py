@@ -1,5 +1,6 @@
 """What a job's requester is told along the way."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from engine.protocol.errors import RequestError
@@ -16,7 +17,13 @@ class Logprobs(NamedTuple):
 
     token: int
     logprob: float
-    alternatives: list[tuple[int, float]]
+    rivals: Sequence[int]
+    """Likeliest first. In arrays, since a list of pairs takes 15 times the memory."""
+    rival_logprobs: Sequence[float]
+
+    @property
+    def alternatives(self) -> list[tuple[int, float]]:
+        return list(zip(self.rivals, self.rival_logprobs, strict=True))
 
 
 class Piece(NamedTuple):
