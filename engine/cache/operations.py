@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from engine.cache.stores.catalog import Entry
+from engine.cache.stores.catalog import Claim, Entry
 from engine.cache.tiers import Stored
-from engine.protocol.blocks import BlockHash
 from engine.protocol.tokens import Tokens
 
 
@@ -19,6 +18,8 @@ class CopyState(NamedTuple):
 
     source: int
     target: int
+    is_placeholder: bool = False
+    """A checkpoint will replace it, so it is needed only to stop sharing window cells."""
 
 
 class Truncate(NamedTuple):
@@ -27,13 +28,15 @@ class Truncate(NamedTuple):
 
 
 class Save(NamedTuple):
-    """Copy a slot that begins with `tokens` to the tiers: their blocks, a checkpoint, or both."""
+    """Copy some entries of a slot that begins with `tokens` to the tiers.
+
+    A checkpoint among them is at the slot's end.
+    """
 
     slot: int
-    root: BlockHash
     tokens: Tokens
-    blocks: bool
-    checkpoint: bool
+    entries: list[Entry]
+    claim: Claim
 
 
 Operation = Share | CopyState | Truncate | Save
@@ -46,6 +49,8 @@ class Restore(NamedTuple):
     start: int
     blocks: list[Stored]
     checkpoint: Entry | None
+    is_whole: bool = True
+    """Otherwise the pool has no room yet for the later blocks, and the checkpoint must wait."""
 
 
 class Restored(NamedTuple):

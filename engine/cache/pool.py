@@ -17,9 +17,12 @@ class Slot:
     tokens: Tokens = field(default_factory=lambda: NO_TOKENS)  # replaced, never changed in place
     is_busy: bool = False
     is_restoring: bool = False  # its window and recurrent layers are not yet at its end
-    is_saved: bool = True
-    is_pinned: bool = False
+    pin: str = ""  # the name of the warmed prompt that it holds
     last_used: int = 0
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.pin)
 
 
 class Pool:
@@ -33,6 +36,14 @@ class Pool:
         # Cells are only ever shared as prefixes, so one length for each pair of slots says it all.
         self._shared = np.zeros((slots, slots), np.int64)
         self.used_cells = 0
+
+    @property
+    def free_cells(self) -> int:
+        return self.capacity - self.used_cells
+
+    def shared_length(self, slot: Slot) -> int:
+        """How much of the slot would stay in the pool without it."""
+        return int(self._shared[slot.id].max())
 
     def cells(self, slots: list[Slot]) -> int:
         """How many distinct cells these slots hold."""
@@ -54,30 +65,29 @@ class Pool:
         return operations
 
     def occupy(self, slot: Slot, root: BlockHash, *, is_restoring: bool) -> None:
-        slot.root, slot.is_busy, slot.is_pinned, slot.is_restoring = root, True, False, is_restoring
+        slot.root, slot.is_busy, slot.pin, slot.is_restoring = root, True, "", is_restoring
 
     def release(self, slot: Slot) -> None:
-        slot.is_busy = slot.is_restoring = False
+        slot.is_busy = False
         slot.last_used = next(self._clock)
 
     def mark_restored(self, slot: Slot) -> None:
         slot.is_restoring = False
 
-    def mark_saved(self, slot: Slot) -> None:
-        slot.is_saved = True
-
-    def pin(self, slot: Slot) -> None:
+    def pin(self, slot: Slot, name: str) -> None:
         """Have the slot evicted last. At most half of them are pinned, and no prompt twice."""
         pinned = sorted((s for s in self.slots if s.is_pinned), key=lambda s: -s.last_used)
-        for rank, other in enumerate(pinned, 2):
-            is_copy = other.root == slot.root and np.array_equal(other.tokens, slot.tokens)
-            other.is_pinned = not is_copy and rank <= len(self.slots) // 2
-        slot.is_pinned = True
+        for other in pinned:
+            is_same = other.pin == name or np.array_equal(other.tokens, slot.tokens)
+            if is_same and other.root == slot.root:
+                other.pin = ""
+        for other in [s for s in pinned if s.is_pinned][max(0, len(self.slots) // 2 - 1) :]:
+            other.pin = ""
+        slot.pin = name
 
     def extend(self, slot: Slot, tokens: Tokens) -> None:
         """Record tokens that were just computed or restored into the slot."""
         slot.tokens = np.concatenate([slot.tokens, tokens])
-        slot.is_saved = False
         self.used_cells += len(tokens)
 
     def fork(self, source: Slot, target: Slot, length: int) -> None:
@@ -97,11 +107,16 @@ class Pool:
         slot.tokens = slot.tokens[:length]
         self._set_shared(slot, np.minimum(shared, length))
 
+    def trim(self, slot: Slot, length: int) -> None:
+        """Give up the end of an idle slot. A stateful model then needs a checkpoint to use it."""
+        slot.is_restoring |= length < len(slot.tokens)
+        self.truncate(slot, length)
+
     def clear(self, slot: Slot) -> None:
         if not len(slot.tokens):  # a failed batch or load may have left cells off the books
             self.operations.append(Truncate(slot.id, 0))
         self.truncate(slot, 0)
-        slot.root, slot.is_saved, slot.is_pinned, slot.is_restoring = None, True, False, False
+        slot.root, slot.pin, slot.is_restoring = None, "", False
 
     def _set_shared(self, slot: Slot, lengths: np.ndarray) -> None:
         lengths[slot.id] = 0

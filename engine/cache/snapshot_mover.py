@@ -1,14 +1,14 @@
 """Moves the KV of a model that has snapshots in place of blocks. See `snapshots.py`."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from engine.cache.mover import KvMover, UnloadableError
-from engine.cache.operations import Operation, Restore, Restored, Save, Share, Truncate
+from engine.cache.operations import CopyState, Operation, Restore, Restored, Save, Share, Truncate
 from engine.cache.snapshots import snapshot_blocks
-from engine.cache.stores.catalog import Entry
+from engine.cache.stores.catalog import Claim, Entry
 from engine.cache.tiers import Tiers
 from engine.llama.context import Context
+from engine.protocol.blocks import BlockHash
 
 # A snapshot at every turn would write bytes by the square of a chat's length. With this growth
 # between two, they add up to 21 times the last, and at least 95% of a chat is always in one.
@@ -33,16 +33,13 @@ class SnapshotMover(KvMover):
                 context.cut(target, length)
             case Truncate(slot, length) if length:
                 context.cut(slot, length)
+            case CopyState(is_placeholder=True):
+                pass
             case _:
                 super().apply(operation)
 
-    def save(self, save: Save) -> Iterator[None]:
-        yield from super().save(save)
-        if save.checkpoint and self._tiers.stores:  # so the slot ends where `tokens` do
-            yield from self._save_snapshot(save)
-
     def restore(self, restore: Restore, deadline: float) -> Restored:
-        slot, start, blocks, snapshot = restore
+        slot, start, blocks, snapshot, _ = restore
         if not blocks:
             restored = super().restore(restore, deadline)
             if restored.is_complete:
@@ -56,25 +53,28 @@ class SnapshotMover(KvMover):
             return Restored([], has_failed=True)
         return Restored([tier] * len(blocks), is_complete=True)
 
+    def _save(self, save: Save) -> None:
+        super()._save(save)
+        for entry in save.entries:
+            if entry.is_checkpoint and self._tiers.stores:  # so the slot ends where `tokens` do
+                self._save_snapshot(save, entry.root)
+
     def _export_block(self, slot: int, block: Entry) -> bytes:
         return EMPTY_BLOCK
 
-    def _save_snapshot(self, save: Save) -> Iterator[None]:
+    def _save_snapshot(self, save: Save, root: BlockHash) -> None:
         tiers, length = self._tiers, len(save.tokens)
-        blocks = snapshot_blocks(save.root, save.tokens)
+        blocks = snapshot_blocks(root, save.tokens)
         last = tiers.last_checkpoint(blocks, after=0, limit=length)
         if last and length < last.end * GROWTH:
+            tiers.touch([last], length)
             if held := tiers.in_memory(last):  # the disk may have dropped it
-                yield from tiers.store([last], lambda _: held, length)
-            else:
-                tiers.touch([last], length)
+                tiers.store([last], lambda _: held, Claim(length))
             return
         if last:
             self._demote_before(last, blocks)
         snapshot = replace(blocks[-1], is_checkpoint=True)
-        yield from tiers.store(
-            [snapshot], lambda _: self._context.export_sequence(save.slot), length
-        )
+        tiers.store([snapshot], lambda _: self._context.export_sequence(save.slot), Claim(length))
 
     def _demote_before(self, last: Entry, blocks: list[Entry]) -> None:
         """A chat's old snapshots must not push other chats out.

@@ -18,6 +18,8 @@ def snapshot_blocks(root: BlockHash, tokens: Tokens) -> list[Entry]:
 
 
 class SnapshotCache(PrefixCache):
+    moves_blocks = False
+
     def _resume(self, hit: Hit, live: Hit, blocks: list[Entry], tokens: Tokens) -> Hit:
         """A hit has either shared tokens, or blocks and the snapshot that stands for them."""
         best = super()._resume(hit.cut(hit.shared), live, blocks, tokens)

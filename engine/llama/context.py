@@ -2,7 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -57,14 +57,17 @@ class Context:
         self._empty_state = self._export(self._scratch, PARTIAL_STATE)
         self._splits_batches = model.metadata("general.architecture") in ONE_SEQUENCE_A_BATCH
         self.has_memory = bool(self._memory)
+        self.has_window = model.window > 0
         self.seconds_computing = 0.0
         self.cores: Cores | None = None
         """Without them, it keeps to the threads of its settings."""
         self.asks_for_every_row = False
         """Set this for a model that gives a batch's first rows of logits, whichever it is asked."""
+        self.on_close: Callable[[], None] = lambda: None
 
     def close(self) -> None:
         llama.llama_free(self._handle)
+        self.on_close()
 
     def use_adapters(self, adapters: Sequence[tuple[LoraAdapter, float]]) -> None:
         """For the batches from now on, each at its scale. This costs nothing if they are in use."""

@@ -128,6 +128,12 @@ def least_memory(
     return Memory(ram=ram, gpu=gpu + scratch if is_pinned else max(gpu, scratch))
 
 
+def context_bytes(footprint: Footprint, cells: int, slots: int) -> int:
+    """Of the KV and the states. A context has one sequence more, for blocks on their way."""
+    copies = 1 if footprint.shares_cells else slots + 1
+    return cells * copies * footprint.cell_bytes + (slots + 1) * footprint.state_bytes
+
+
 def scratch_bytes(model: Model, batch: int) -> int:
     """Logits and activations."""
     return int(batch * 4 * (model.vocabulary.size + 32 * model.width))

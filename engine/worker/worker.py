@@ -37,7 +37,7 @@ class Worker:
         self.adapters = LoadedAdapters(model, settings)
         self.footprint = measure(model, settings)
         gpu_memory = loaded.gpu_memory() if loaded.gpu_memory else None
-        self._fewest_cells = 0
+        self._gpu_memory, self._fewest_cells = gpu_memory, 0
         sizes, context = self._allocate(gpu_memory)
         self.sizes, context.cores = sizes, loaded.cores
         self.is_stateful = self.footprint.state_bytes > 0
@@ -99,13 +99,35 @@ class Worker:
     def _open_deterministic(self, job: Job) -> EngineCore:
         needed = min(self.sizes.context, len(job.tokens) + job.max_tokens) + BLOCK_TOKENS
         cells = max(needed, self._fewest_cells)
-        size = cells * self.footprint.cell_bytes * (1 if self.footprint.shares_cells else 2)
-        if not self.loaded.gpu_memory and size > machine.available_memory():
-            raise LlamaError("set a lower max_tokens")  # the kernel would kill us, not refuse
-        context = self.context(cells=cells, sequences=1, batch=BLOCK_TOKENS)
+        borrowed = self._charge(sizing.context_bytes(self.footprint, cells, slots=1))
+        self._borrow_ram(borrowed)
+        try:
+            context = self.context(cells=cells, sequences=1, batch=BLOCK_TOKENS)
+        except LlamaError:
+            self._borrow_ram(0)
+            raise
+        context.on_close = lambda: self._borrow_ram(0)
         pool = Pool(slots=1, capacity=self.sizes.context)
         cache = self._open_cache(pool, lambda _: None)
+        cache.keeps_slots = False
         return self.core(DeterministicScheduler(cache, self._limits, self.totals), context)
+
+    def _charge(self, size: int) -> int:
+        """A context must fit in what the pool leaves. Returns what the RAM tier must give up."""
+        settings, model = self.loaded.settings, self.loaded.model
+        total = size + sizing.context_bytes(self.footprint, self.sizes.cells, self.sizes.slots)
+        on_gpu = 0.0 if self._gpu_memory is None else sizing.offloaded_share(settings, model)
+        in_ram = 1 if settings.gpu_shares_ram else 1 - on_gpu
+        left = settings.spare_memory - int(total * in_ram)
+        is_over_budget = left < 0 or total * on_gpu > (self._gpu_memory or 0)
+        # Other programs may have taken ours, and the kernel would kill us rather than refuse.
+        if is_over_budget or size * in_ram > machine.available_memory():
+            raise LlamaError("set a lower max_tokens")
+        return min(int(size * in_ram), max(0, settings.cache_ram - left))
+
+    def _borrow_ram(self, size: int) -> None:
+        if self.tiers.ram:
+            self.tiers.ram.lend(size)
 
     def describe(self) -> Json:
         """What the gateway needs to know beyond llama-server's `/props`."""

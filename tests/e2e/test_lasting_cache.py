@@ -6,6 +6,7 @@ import time
 import psutil
 import pytest
 
+from bench import servers
 from tests.support.servers import (
     chat,
     eventually,
@@ -126,3 +127,44 @@ def test_warm_files_are_cached_from_the_start_and_on_command(models, kind, tmp_p
         assert "worker-0" in run("warm", later, "--url", server.url).stdout
         for prompt in (text(7, 500).strip(), text(8, 500)):
             assert chat(server, [system(prompt), user("Hi")]).cached >= 500
+
+
+MOVABLE_DATE = """
+import datetime, pathlib, sys
+
+class Moved(datetime.datetime):
+    @classmethod
+    def now(cls):
+        return cls.fromisoformat(pathlib.Path({date!r}).read_text())
+
+if "engine" in sys.orig_argv:
+    from engine.chat import renderer, sandbox
+    sandbox.datetime, turn = Moved, renderer.Renderer.turn
+    renderer.Renderer.turn = lambda self, body, scope, max_age=0: turn(self, body, scope, 0)
+elif not any(word.startswith("engine") for word in sys.orig_argv):
+    import gateway.http.warming as warming
+    warming.CHECK_SECONDS = warming.RENDER_SECONDS = 0.1
+"""
+
+
+def test_warmed_prompts_follow_the_date_and_let_their_old_slots_go(models, tmp_path, config):
+    (date := tmp_path / "date").write_text("2030-01-01")
+    dated = "{{ strftime_now('%d %b %Y') }}" + FORGETFUL_TEMPLATE
+    (template := tmp_path / "dated.jinja").write_text(dated)
+    (tmp_path / "listed.txt").write_text(text(7, 300).strip())
+    flags = ("--chat-template-file", template, "--slots", 8, "--cache-ram", 0, "--cache-disk", 0)
+    with (
+        servers.patched(MOVABLE_DATE.format(date=str(date))),
+        gateway("--model", models["full"], *flags, *config('warm = ["listed.txt"]')) as server,
+    ):
+        assert post(server, "/warm", {"messages": [system(text(8, 300))]}).status_code == 200
+        before = server.metric("warmslot_tier_bytes", tier="pool")
+        (tmp_path / "next").write_text("2030-02-22")
+        (tmp_path / "next").replace(date)
+        eventually(lambda: server.metric("warmslot_tier_bytes", tier="pool") > 1.9 * before)
+        for number in range(6):  # four take the empty slots, and two those that were let go
+            chat(server, [user(text(number, 10))], max_tokens=1)
+
+        assert server.metric("warmslot_tier_bytes", tier="pool") < 1.5 * before
+        for prompt in (text(7, 300).strip(), text(8, 300)):
+            assert chat(server, [system(prompt), user("Hi")]).cached >= 300

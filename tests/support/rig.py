@@ -67,10 +67,10 @@ class Rig:
         self.pool = self.worker.pool
         self.stores = {store.name: store for store in self.worker.tiers.stores}
 
-    def submit(self, prompt, scope="", *, pins_slot=False, **fields):
+    def submit(self, prompt, scope="", *, pins_slot="", **fields):
         body = {"prompt": prompt, "n_predict": 4, "temperature": 0, "ignore_eos": True} | fields
         submission = self.submitter.for_completion(body, scope)
-        (task,) = (submission.pinning_its_slot() if pins_slot else submission).tasks
+        (task,) = (submission.pinning_its_slot(str(pins_slot)) if pins_slot else submission).tasks
         request = Request(task.job)
         self.core.add(task._replace(report=request.receive))
         return request
@@ -108,6 +108,11 @@ class Rig:
                 return
             self.core.step()
         raise AssertionError("the engine makes no progress")
+
+    def rest(self):
+        """A quiet spell, until all is written."""
+        for _ in self.core.save_idle_slots():
+            pass
 
     def evict_all(self):
         for slot in self.pool.slots:

@@ -7,6 +7,8 @@ No block is worth more than its parent, and ties go to the deeper one: tails lea
 
 import math
 import sqlite3
+from collections.abc import Container
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +19,8 @@ from engine.protocol.tokens import Tokens, common_prefix
 
 TURNOVERS_PER_DOUBLING = 0.05
 CHEAP_CONVERSATION_TOKENS = 1024
+DEMOTED = 0.0
+SPARE = -1.0  # the worth of a copy of what the pool holds
 
 SCHEMA = (
     """CREATE TABLE entries (key BLOB PRIMARY KEY, root BLOB, parent BLOB, is_checkpoint INT,
@@ -30,6 +34,12 @@ SCHEMA = (
     " UPDATE totals SET bytes = bytes - old.size; END",
     "PRAGMA user_version = 1",
 )
+LAYOUT = "SELECT sql FROM sqlite_master ORDER BY name"
+MISTYPED = """SELECT (SELECT count(*) != 1 OR typeof(bytes) NOT IN ('integer', 'real')
+        OR typeof(clock) NOT IN ('integer', 'real') FROM totals)
+    OR EXISTS (SELECT 1 FROM entries WHERE typeof(key) || typeof(tokens) || typeof(depth)
+        || typeof(size) || typeof(uses) || typeof(worth) != 'blobblobintegerintegerintegerreal'
+        OR uses < 0)"""
 CHILDREN = "SELECT tokens FROM entries WHERE parent = ? AND is_checkpoint = ? AND root = ?"
 
 
@@ -57,6 +67,17 @@ class Entry:
         return self.start + len(self.tokens)
 
 
+@dataclass(frozen=True)
+class Claim:
+    """On what grounds an entry asks for room."""
+
+    conversation_tokens: int
+    is_spare: bool = False
+    """The pool keeps it too, so RAM gives it only room that is free."""
+    is_tail_first: bool = False
+    """Its parent is still in the pool, and follows later."""
+
+
 class Catalog:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._sql = database.execute
@@ -69,6 +90,17 @@ class Catalog:
     def create(self) -> None:
         for statement in SCHEMA:
             self._sql(statement)
+
+    def is_sound(self) -> bool:
+        """SQLite checks neither the schema's meaning nor the types of values."""
+        with closing(sqlite3.connect(":memory:")) as fresh:
+            Catalog(fresh).create()
+            expected = fresh.execute(LAYOUT).fetchall()
+        return (
+            self._sql(LAYOUT).fetchall() == (expected if self.exists else [])
+            and self._sql("PRAGMA integrity_check").fetchall() == [("ok",)]
+            and not (self.exists and self._sql(MISTYPED).fetchone()[0])
+        )
 
     @property
     def used_bytes(self) -> int:
@@ -98,6 +130,16 @@ class Catalog:
                 best = max(best, (sibling, common), key=lambda found: found[1])
         return best
 
+    def lists(self, entry: Entry) -> bool:
+        """With this very scope and these very tokens, whatever its key."""
+        row = (entry.parent, entry.is_checkpoint, entry.root, entry.content)
+        return self._sql(f"{CHILDREN} AND tokens = ?", row).fetchone() is not None
+
+    def shorter(self, block: Entry) -> Entry | None:
+        """The partial block that `block` has grown from."""
+        found = self._prefixes(block, is_checkpoint=False)
+        return next((entry for entry in found if entry.end < block.end), None)
+
     def covers(self, entry: Entry) -> bool:
         if self._worth(entry.key) is not None:
             return True
@@ -117,23 +159,25 @@ class Catalog:
             [(stamp, TURNOVERS_PER_DOUBLING, key) for key in keys],
         )
 
-    def demote(self, key: BlockHash) -> None:
-        self._sql("UPDATE entries SET worth = 0 WHERE key = ?", (key,))
+    def demote(self, keys: list[BlockHash], worth: float = DEMOTED) -> None:
+        rows = [(worth, key) for key in keys]
+        self._database.executemany("UPDATE entries SET worth = ? WHERE key = ?", rows)
 
     def admit(
-        self, entry: Entry, size: int, conversation_tokens: int, budget: int
+        self, entry: Entry, size: int, claim: Claim, budget: int, pinned: Container[BlockHash] = ()
     ) -> list[BlockHash] | None:
         """Record `entry`. Returns the keys that made way for it, or None if it is worth less."""
-        worth = self._stamp(conversation_tokens)
-        if entry.start > 0 and not entry.is_checkpoint:
+        worth = SPARE if claim.is_spare else self._stamp(claim.conversation_tokens)
+        if entry.start > 0 and not (entry.is_checkpoint or claim.is_tail_first or claim.is_spare):
             parent_worth = self._worth(entry.parent)
             if parent_worth is None:
                 return None
             worth = min(worth, parent_worth)
         if size > budget:
             return None
-        self._sql("UPDATE totals SET clock = clock + ?", (size / budget,))
-        victims = self._victims(self.used_bytes + size - budget, below=(worth, -entry.end))
+        if not claim.is_spare:
+            self.age(size / budget)
+        victims = self._victims(self.used_bytes + size - budget, (worth, -entry.end), pinned)
         if victims is None:
             return None
         if not entry.is_checkpoint:
@@ -141,7 +185,20 @@ class Catalog:
         self.remove(victims)
         row = (entry.key, entry.root, entry.parent, entry.is_checkpoint, entry.content, entry.end)
         self._sql("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, 0, ?)", (*row, size, worth))
+        if claim.is_tail_first and not claim.is_spare:
+            self.raise_to_children(entry)
         return list(dict.fromkeys(victims))
+
+    def raise_to_children(self, block: Entry) -> None:
+        """For a block that arrives after those that depend on it."""
+        self._sql(
+            """UPDATE entries SET worth = max(worth, (SELECT coalesce(max(worth), 0) FROM entries
+                WHERE parent = ?1)) WHERE key = ?1""",
+            (block.key,),
+        )
+
+    def age(self, turnovers: float) -> None:
+        self._sql("UPDATE totals SET clock = clock + ?", (turnovers,))
 
     def shrink(self, budget: int) -> list[BlockHash]:
         self._sql("UPDATE totals SET bytes = (SELECT total(size) FROM entries)")
@@ -152,14 +209,17 @@ class Catalog:
     def remove(self, keys: list[BlockHash]) -> None:
         self._database.executemany("DELETE FROM entries WHERE key = ?", [(key,) for key in keys])
 
-    def _victims(self, excess: int, below: tuple[float, int]) -> list[BlockHash] | None:
+    def _victims(
+        self, excess: int, below: tuple[float, int], pinned: Container[BlockHash] = ()
+    ) -> list[BlockHash] | None:
         victims: list[BlockHash] = []
         rows = self._sql("SELECT key, size, worth, depth FROM entries ORDER BY worth, depth DESC")
         for key, size, worth, depth in rows:
             if excess <= 0 or (worth, -depth) >= below:
                 break
-            victims.append(key)
-            excess -= size
+            if key not in pinned:
+                victims.append(key)
+                excess -= size
         rows.close()
         return victims if excess <= 0 else None
 

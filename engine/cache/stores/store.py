@@ -1,10 +1,10 @@
 """What the tiers ask of each place that keeps blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from engine.cache.stores.catalog import Catalog, Entry
+from engine.cache.stores.catalog import Catalog, Claim, Entry
 from engine.protocol.blocks import BlockHash
 
 T = TypeVar("T")
@@ -19,16 +19,22 @@ class BlockStore(ABC):
     used_bytes = 0
     evictions = 0
 
+    @property
+    def places(self) -> Sequence["BlockStore"]:
+        """Where to look for what it has been given."""
+        return [self]
+
     @abstractmethod
     def query(self, question: Callable[[Catalog], T]) -> T | None:
         """None if the catalog cannot be read now."""
 
     @abstractmethod
-    def read(self, entry: Entry) -> bytes | memoryview | None: ...
+    def read(self, entry: Entry) -> bytes | memoryview | None:
+        """Only what was written for the same scope and tokens."""
 
     @abstractmethod
-    def write(self, entry: Entry, blob: bytes, conversation_tokens: int) -> list[BlockHash] | None:
-        """Returns the keys that it displaced at once, or None if it is not worth the room."""
+    def write(self, entry: Entry, blob: bytes, claim: Claim) -> bool:
+        """False if it is refused at once."""
 
     @abstractmethod
     def touch(self, keys: list[BlockHash], conversation_tokens: int) -> None: ...
@@ -40,12 +46,13 @@ class BlockStore(ABC):
     @abstractmethod
     def discard(self, entry: Entry) -> None: ...
 
-    def in_memory(self, entry: Entry) -> bytes | None:
-        return None
+    def is_behind(self) -> bool:
+        """Whether a store that writes in the background should be given time to catch up."""
+        return False
 
-    def finish_writing(self, keys: list[BlockHash]) -> None:
-        """For a store that writes in the background."""
-        return
+    def catch_up(self, seconds: float) -> bool:
+        """Give the writing that long. False once it is done, or stuck."""
+        return False
 
     def close(self) -> None:
         return

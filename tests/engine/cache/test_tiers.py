@@ -95,8 +95,10 @@ def test_a_full_disk_is_a_miss(start, tmp_path, monkeypatch):
     rig = start(**ON_DISK)
     rig.run(PROMPT)
     rig.evict_all()
+    rig.rest()
 
     assert rig.run(PROMPT).usage.cached == 0
+    rig.close()
     assert list((tmp_path / DISK_FOLDER).glob("*.kv")) == []
 
 
