@@ -2,7 +2,6 @@
 
 import sqlite3
 import threading
-import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,7 +10,6 @@ from engine.cache.stores.catalog import Catalog
 from engine.cache.stores.store import T
 
 LOCK_WAIT_SECONDS = 1.0
-RETRY_SECONDS = 0.002
 PASSING_FAULTS = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_CANTOPEN,
@@ -61,9 +59,10 @@ class CatalogFile:
             database.execute("PRAGMA synchronous = OFF")
             if not self._path.stat().st_size:
                 database.execute("PRAGMA auto_vacuum = FULL")
-            database.execute("BEGIN IMMEDIATE")
+            database.execute("BEGIN EXCLUSIVE")  # so the commit has no reader left to wait for
             action(Catalog(database))
-            self._commit(database)
+            with self._committing:
+                database.execute("COMMIT")
 
     def remove_if_damaged(self) -> bool:
         try:
@@ -83,19 +82,6 @@ class CatalogFile:
             database.execute("BEGIN")
             catalog = Catalog(database)
             return question(catalog) if catalog.exists else None
-
-    def _commit(self, database: sqlite3.Connection) -> None:
-        """A commit waits for every reader, and must not hold up ours while it does."""
-        database.execute("PRAGMA busy_timeout = 0")
-        for attempts_left in reversed(range(int(LOCK_WAIT_SECONDS / RETRY_SECONDS))):
-            try:
-                with self._committing:
-                    database.execute("COMMIT")
-                return
-            except sqlite3.OperationalError as error:
-                if not (is_locked(error) and attempts_left):
-                    raise
-            time.sleep(RETRY_SECONDS)
 
     def _connect(self, options: str, wait: float) -> closing[sqlite3.Connection]:
         address = f"{self._path.absolute().as_uri()}?{options}"
