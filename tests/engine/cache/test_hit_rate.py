@@ -3,8 +3,6 @@
 import random
 from collections import Counter
 
-import pytest
-
 from tests.support.ideal_lru import IdealLru
 from tests.support.rig import TURN_END, letters
 
