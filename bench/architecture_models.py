@@ -39,7 +39,7 @@ def write(folder: Path, pattern: str = ".") -> list[Path]:
 
 def _generator() -> Path:
     wheel, source = distribution("llama-cpp-python"), tools.llama_source()
-    libraries = Path(str(wheel.locate_file("lib")))
+    libraries = tools.llama_libraries()
     program = tools.TOOLS / f"test-llama-archs-{wheel.version}"
     includes = [f"-I{source / name}" for name in ("include", "common", "ggml/include", "vendor")]
     links = [f"-l{name}" for name in ("llama-common", "llama", "ggml", "ggml-base")]

@@ -16,6 +16,7 @@ from statistics import median
 from bench import servers, tools
 from bench.servers import Server
 from bench.workloads import Setup
+from engine.cache.stores.catalog import Claim
 from engine.cache.stores.disk import DiskStore
 from engine.cache.tiers import entries
 from engine.protocol.blocks import root_hash
@@ -78,7 +79,7 @@ def start_with_cache(model: Path, blocks: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         disk = DiskStore(Path(folder), 2**34)
         for entry in entries(root_hash("", ""), as_tokens(range(64 * blocks))):
-            disk.write(entry, b"KV", 0)
+            disk.write(entry, b"KV", Claim(0))
         disk.close()
         with servers.warmslot("--model", model, "--cache-dir", folder) as server:
             server.stop()

@@ -72,11 +72,10 @@ class EngineCore:
 
     def save_idle_slots(self) -> Iterator[None]:
         """Between steps, with no job running. Yields after each block, and may be abandoned."""
-        pool = self.scheduler.pool
-        for slot in sorted(pool.slots, key=lambda slot: slot.last_used):
-            if save := self.scheduler.cache.unsaved(slot):
-                yield from self._mover.save(save)
-                pool.mark_saved(slot)
+        for _ in self.scheduler.cache.saver.write_all():
+            for operation in self.scheduler.pool.take_operations():
+                self._mover.apply(operation)
+            yield
 
     def stop(self) -> None:
         for job in list(self._tasks):

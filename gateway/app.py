@@ -109,7 +109,7 @@ class Gateway:
             stack.push_async_callback(warmers.cancel)
             if self._warm_prompts:
                 await self._warming.warm_what_is_new(self._warm_prompts)
-                warmers.spawn(self._warming.keep_warm(self._warm_prompts))
+            warmers.spawn(self._warming.keep_warm(self._warm_prompts))
             self.is_ready = True
             yield
 

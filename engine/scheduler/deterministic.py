@@ -7,7 +7,7 @@ were computed the same way, which have a root hash of their own.
 
 from collections.abc import Callable
 
-from engine.cache.operations import CopyState, Save
+from engine.cache.operations import CopyState
 from engine.protocol.blocks import BLOCK_TOKENS
 from engine.scheduler.job import Job
 from engine.scheduler.plan import Plan
@@ -18,7 +18,6 @@ class DeterministicScheduler(Scheduler):
     """Keeps nothing in its slot, and stores only what was computed a whole block at a time."""
 
     granule = BLOCK_TOKENS
-    _whole_blocks_end = 0
 
     def _batch_kinds(self) -> list[Callable[[], Plan]]:
         return [self._plan_block]
@@ -30,16 +29,12 @@ class DeterministicScheduler(Scheduler):
     def _after_run(self, job: Job, tokens: int) -> None:
         if tokens < BLOCK_TOKENS:
             return
-        self._whole_blocks_end = job.position
+        self.cache.saver.save_blocks(job.slot, job.position - BLOCK_TOKENS, job.position)
         if self.cache.is_stateful:
             # Lay the window's cells out exactly as a restore would.
             self.pool.operations.append(CopyState(job.slot.id, job.slot.id))
             super()._after_run(job, tokens)
 
     def _release(self, job: Job) -> None:
-        if len(whole := job.slot.tokens[: self._whole_blocks_end]):
-            save = Save(job.slot.id, job.root, whole, blocks=True, checkpoint=False)
-            self.pool.operations.append(save)
-        self._whole_blocks_end = 0
         self.pool.clear(job.slot)
         super()._release(job)

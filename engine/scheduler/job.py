@@ -52,7 +52,7 @@ class Job:
     is_background: bool = False
     is_cut: bool = False
     """The prompt was shortened to fit the context."""
-    pins_slot: bool = False
+    pins_slot: str = ""
     keep_on_overflow: int | None = None
     """Go on past the context limit, keeping this many leading tokens."""
     checkpoints: frozenset[int] = frozenset()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from engine.cache.operations import Restore, Restored
+from engine.cache.operations import Restored
 from engine.cache.prefixes import Hit, PrefixCache
 from engine.protocol.tokens import Run, as_tokens
 from engine.scheduler import admission
@@ -72,7 +72,8 @@ class Scheduler:
         """Start the jobs that can start, and plan the kind of work whose turn it is."""
         self._now = now
         work = self._next_work() if self._admit() else Plan()
-        return work._replace(operations=self.pool.take_operations(), reports=self._take_reports())
+        operations = self.cache.end_step(now, size(work.batch))
+        return work._replace(operations=operations, reports=self._take_reports())
 
     def update(self, plan: Plan, results: Results, now: float) -> Reports:
         """Bring the jobs and the pool's books up to date with what the step did."""
@@ -119,7 +120,7 @@ class Scheduler:
             if job is self._too_large and not self._shares.in_the_way_of(job, self.running):
                 break
             if self.cache.is_saving:
-                return False
+                return not self.cache.is_taking_checkpoint
             hit = self._locate(job)
             if self._finds_leader(job, hit):
                 followers[job.user] += 1
@@ -128,6 +129,8 @@ class Scheduler:
                 if self._preempt_for(job):
                     return self._admit()
                 self._too_large = job  # until a release; and later jobs may not slip past it
+                break
+            if not self.cache.prepare(hit):
                 break
             self._start(job, hit)
         return True
@@ -210,24 +213,30 @@ class Scheduler:
 
     def _plan_restores(self) -> Plan:
         jobs = sorted(self.running, key=lambda job: job.due)
-        hits = [(job, job.restoring) for job in jobs if job.restoring]
-        if not (hits and self._make_room(sum(hit.length - job.position for job, hit in hits))):
+        jobs = [job for job in jobs if job.restoring]
+        cells = sum(job.restoring.length - job.position for job in jobs if job.restoring)
+        if not (jobs and self._can_go_on(cells)):
             return Plan()
-        restores = [(j, Restore(j.slot.id, j.position, h.blocks, h.checkpoint)) for j, h in hits]
-        return Plan(restores=restores)
+        restores = self.cache.plan_restores([job.slot for job in jobs])
+        return Plan(restores=list(zip(jobs, restores, strict=False)))
 
     def _plan_mixed_batch(self) -> Plan:
         decodes = self._batcher.decodes(self.running)
-        return self._plan(
-            decodes + self._batcher.prefills(self.running, self.waiting, size(decodes))
-        )
+        prefills = self._batcher.prefills(self.running, self.waiting, size(decodes))
+        if not self._can_go_on(size(decodes + prefills)):
+            return Plan()
+        has_room = self.cache.make_room(size(decodes + prefills))
+        return self._plan(decodes + prefills if has_room else decodes)
 
     def _plan(self, batch: Batch) -> Plan:
-        return Plan(batch=batch) if batch and self._make_room(size(batch)) else Plan()
+        """Room may take several steps to make, in which the other kinds of work go on."""
+        cells = size(batch)
+        has_room = cells and self._can_go_on(cells) and self.cache.make_room(cells)
+        return Plan(batch=batch) if has_room else Plan()
 
-    def _make_room(self, cells: int) -> bool:
-        """Free that many cells, or else preempt a job and return False."""
-        if self.cache.make_room(cells):
+    def _can_go_on(self, cells: int) -> bool:
+        """Whether that many cells can be freed. If not, a job is preempted."""
+        if self.cache.could_hold(cells):
             return True
         self._pause(self._shares.newest_of_largest(self.running))
         return False
@@ -242,11 +251,11 @@ class Scheduler:
                 job.stats.reused[tier] += end - job.position
             self.pool.extend(job.slot, job.tokens[job.position : end])
         job.restoring = replace(job.restoring, blocks=blocks[len(restored.tiers) :])
+        self.cache.note_restored(job.slot, len(restored.tiers), is_complete=restored.is_complete)
         if restored.has_failed:
             self._requeue(job)
         elif restored.is_complete:
             job.restoring = None
-            self.pool.mark_restored(job.slot)
             if not job.pending:
                 self._end(job, Finished())
 
@@ -328,7 +337,7 @@ class Scheduler:
         had_slot = job in self.running
         self.cancel(job)
         if job.pins_slot and had_slot and isinstance(report, Finished):
-            self.pool.pin(job.slot)
+            self.pool.pin(job.slot, job.pins_slot)
         self._reports.append((job, report))
 
     def _pause(self, job: Job) -> None:

@@ -66,7 +66,7 @@ class Generation:
             request, lambda: submit(body, scope).on_behalf_of(user)
         )
         if PIN_HEADER in request.headers:
-            submission = submission.pinning_its_slot()
+            submission = submission.pinning_its_slot(request.headers[PIN_HEADER])
         shape = kind(submission, settings.name, self._submitter.vocabulary)
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         pace = Pace(lambda: bool(self._helpers.replying))

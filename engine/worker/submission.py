@@ -46,9 +46,9 @@ class Submission:
         tasks = [task._replace(job=replace(task.job, user=user)) for task in self.tasks]
         return replace(self, tasks=tasks)
 
-    def pinning_its_slot(self) -> "Submission":
+    def pinning_its_slot(self, name: str) -> "Submission":
         first, *others = self.tasks
-        pinning = first._replace(job=replace(first.job, pins_slot=True))
+        pinning = first._replace(job=replace(first.job, pins_slot=name))
         return replace(self, tasks=[pinning, *others])
 
 

@@ -1,7 +1,6 @@
 """The scheduler with no model: a stand-in carries out its plans on lists of tokens."""
 
 from collections import defaultdict
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -12,7 +11,7 @@ from engine.cache.operations import Restored, Save, Share, Truncate
 from engine.cache.pool import Pool
 from engine.cache.prefixes import PrefixCache
 from engine.cache.stores.ram import RamStore
-from engine.cache.tiers import Tiers, entries
+from engine.cache.tiers import Tiers
 from engine.protocol.adapters import Scaled
 from engine.protocol.blocks import root_hash
 from engine.protocol.errors import RequestError
@@ -73,12 +72,9 @@ class StandIn:
                 self.slots[target] = self.slots[source][:length]
             case Truncate(slot, length):
                 del self.slots[slot][length:]
-            case Save(slot, root, tokens, has_blocks, has_checkpoint):
+            case Save(slot, tokens, chosen, claim):
                 assert self.slots[slot] == tokens.tolist()
-                *whole, last = entries(root, tokens)
-                blocks = [entry for entry in (*whole, last) if entry.content and has_blocks]
-                checkpoint = [replace(last, is_checkpoint=True)] * has_checkpoint
-                list(self.tiers.store(blocks + checkpoint, lambda e: e.content or b".", 0))
+                self.tiers.store(chosen, lambda entry: entry.content or b".", claim)
 
     def restore(self, restore):
         """Two blocks at a time, as if the time then ran out."""
@@ -86,7 +82,8 @@ class StandIn:
         assert len(held) == restore.start
         for entry, end in restore.blocks[:2]:
             held += entry.tokens[len(held) - entry.start : end - entry.start].tolist()
-        return Restored(["ram"] * len(restore.blocks[:2]), is_complete=len(restore.blocks) <= 2)
+        is_complete = restore.is_whole and len(restore.blocks) <= 2
+        return Restored(["ram"] * len(restore.blocks[:2]), is_complete=is_complete)
 
     def compute(self, run):
         held, pieces = self.slots[run.sequence], []
