@@ -1,6 +1,6 @@
 """Puts the gateway together."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -8,7 +8,6 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from engine.protocol.errors import StartupError
-from engine.protocol.settings import MAX_BODY_BYTES
 from engine.protocol.web import json_response
 from gateway import dialects
 from gateway.auth.callers import require_admin
@@ -26,6 +25,8 @@ from gateway.http.service import GatewayService
 from gateway.observe.dashboard import Dashboard
 from gateway.observe.journal import Journal
 from gateway.observe.metrics import Metrics
+from gateway.observe.output import Output
+from gateway.request.budget import Budget
 from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.intake import Intake
 from gateway.routing.retries import Retries
@@ -54,7 +55,12 @@ def check(settings: Settings, keyring: Keyring) -> None:
 
 
 class Gateway:
-    def __init__(self, settings: Settings, config_file: Path | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        config_file: Path | None = None,
+        outputs: Mapping[str, Output] | None = None,
+    ) -> None:
         self.settings = settings
         self.is_ready = False
         self.keyring = Keyring(settings, config_file)
@@ -65,21 +71,23 @@ class Gateway:
         registry = Registry(settings, self.fleet)
         self._dispatcher = dispatcher = Dispatcher(self.fleet, registry, state, settings.max_queue)
         retries, intake = Retries(dispatcher, registry, self.fleet), Intake(settings, registry)
+        self._budget = Budget()
         self._metrics = Metrics(self.fleet, dispatcher, self.redis)
+        self._metrics.watch_own(self._budget, outputs or {})
         self.journal = Journal(self._metrics.observe_gap)
         self.journal.listeners.append(self._metrics.count)
         self._dashboard = Dashboard(self.journal, self.fleet, dispatcher)
-        self._relay = Relay(registry, intake, dispatcher, retries, self.journal)
+        self._relay = Relay(intake, dispatcher, retries, self.journal)
         self._passthrough = Passthrough(registry, retries, self.journal)
-        self._inspection = Inspection(intake, registry)
+        self._inspection = Inspection(intake, registry, dispatcher)
         self._service = GatewayService(self._relay, registry, self._inspection)
         self._warming = warming.Warming(self.fleet, registry, intake, retries, self.keyring)
         self.journal.listeners.append(self._warming.note)
         self._warm_prompts = [body for file in settings.warm for body in warming.read_prompts(file)]
 
     def application(self) -> web.Application:
-        access = Access(self.settings, self.keyring)
-        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[access.middleware()])
+        access = Access(self.settings, self.keyring, self._budget)
+        app = web.Application(middlewares=[access.middleware()])
         app[SHELVES] = self._state.shelves
         app.on_response_prepare.append(access.add_cors_headers)
         app.add_routes(

@@ -3,14 +3,18 @@
 import asyncio
 import codecs
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import orjson
 from aiohttp import web
 
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.settings import MAX_BODY_BYTES
 
+USER_HEADER = "X-Warmslot-User"
+"""The name of the key that a request is for, percent-encoded. A worker shares its slots by it."""
 DONE = b"data: [DONE]\n\n"
 MAX_JSON_DEPTH = 128
 MAX_JSON_VALUES = 2_000_000
@@ -18,34 +22,73 @@ UPLOAD_SECONDS = 60
 ENCODINGS = ("gzip", "deflate", "br", "zstd")  # which aiohttp inflates, a bounded part at a time
 MENDS_TEXT = web.RequestKey("mends_text", bool)
 """Set where an API reads broken Unicode as U+FFFD, and does not refuse it."""
+HOLD = web.RequestKey[Callable[[int], None]]("hold")
+"""Told of the memory that a body will take, before it does. It may raise RequestError."""
+PARSED = web.RequestKey[Json]("parsed")
+"""Where a handler that has read the body leaves it for the next."""
+STEP_BYTES = 2**18
+COPIES = 4  # of a body: as it came, parsed, in outline, and on its way on
 MAX_LONE_SURROGATES = 100_000  # no other thread runs while they are replaced
 LONE_SURROGATE = re.compile(
     rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f][0-9a-f]{2})", re.IGNORECASE
 )
 
 
-async def read_body(request: web.Request) -> bytes:
-    too_large = RequestError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise too_large
+class Tally(NamedTuple):
+    """What can be said of JSON without parsing it. Punctuation within text counts too."""
+
+    size: int
+    containers: int
+    commas: int
+
+    @classmethod
+    def of(cls, data: bytes) -> "Tally":
+        codes = np.frombuffer(data, np.uint8)
+        containers = np.count_nonzero(codes | 0x20 == ord("{"))  # which `[` becomes too
+        return cls(len(data), int(containers), int(np.count_nonzero(codes == ord(","))))
+
+    @property
+    def memory(self) -> int:
+        return COPIES * self.size + 256 * self.containers + 40 * self.commas
+
+
+async def read_body(request: web.Request, *, is_json: bool = False) -> bytes:
+    """It can be read once."""
+    declared, hold = request.content_length or 0, request.get(HOLD, lambda _: None)
+    _check_size(declared)
     if request.headers.get("Content-Encoding", "").lower() not in ("", "identity", *ENCODINGS):
         raise RequestError(f"Content-Encoding must be one of {', '.join(ENCODINGS)}.", status=415)
+    hold(held := COPIES * declared)
+    data, values, memory = bytearray(), 0, 0
     try:
-        async with asyncio.timeout(UPLOAD_SECONDS):
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+        async with asyncio.timeout(None if request.content.is_eof() else UPLOAD_SECONDS):
+            while part := await request.content.read(STEP_BYTES):
+                _check_size(len(data) + len(part))
+                tally = Tally.of(part) if is_json else Tally(len(part), 0, 0)
+                _check_values(values := values + tally.containers + tally.commas)
+                if (memory := memory + tally.memory) > held:
+                    hold(memory - held)
+                    held = memory
+                data += part
+                if len(data) > STEP_BYTES:  # a compressed body never has to wait for the socket
+                    await asyncio.sleep(0)
     except web.RequestPayloadError:
         raise RequestError("The body is cut short or badly encoded.") from None
     except TimeoutError:
         raise RequestError(
             f"The body took over {UPLOAD_SECONDS} s to arrive.", status=408
         ) from None
+    return bytes(data)
 
 
 async def read_json(request: web.Request) -> Json:
-    data = await read_body(request)
-    _check_values(data)
+    if PARSED in request:
+        body: Json = request.pop(PARSED)
+        return body
+    return await parse_json(await read_body(request, is_json=True), request)
+
+
+async def parse_json(data: bytes, request: web.Request) -> Json:
     try:
         body = await _parse(data.removeprefix(codecs.BOM_UTF8), request)
     except orjson.JSONDecodeError as error:
@@ -72,9 +115,13 @@ def _mended(data: bytes) -> bytes:
     return whole.replace(b"\xff", rb"\\")
 
 
-def _check_values(data: bytes) -> None:
-    """Parsed, tiny values take 30 times their size. Each follows one of these three characters."""
-    if len(data) > MAX_JSON_VALUES and sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
+
+
+def _check_values(values: int) -> None:
+    if values > MAX_JSON_VALUES:
         message = f"The body has more than {MAX_JSON_VALUES} JSON values, commas in text included."
         raise RequestError(message, status=413)
 

@@ -1,6 +1,8 @@
 """A key's limits on concurrency and on tokens a minute, across all replicas."""
 
+import asyncio
 import math
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -12,6 +14,7 @@ from gateway.state.ledger import Ledger
 class Quotas:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
+        self._prepaying = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     @asynccontextmanager
     async def running(self, user: User) -> AsyncIterator[None]:
@@ -32,6 +35,12 @@ class Quotas:
             if excess >= 0:
                 seconds = math.floor(excess * 60 / limit) + 1
                 raise _refusal(f"This key has used its {limit} tokens a minute.", seconds)
+
+    async def prepay(self, user: User, tokens: int) -> None:
+        """One at a time, or requests that arrive together would all find the same allowance."""
+        async with self._prepaying[user.name]:
+            await self.check_allowance(user)
+            self.spend(user, tokens)
 
     def spend(self, user: User, tokens: int) -> None:
         if user.tokens_per_minute and tokens:

@@ -13,6 +13,8 @@ from gateway.request.usage import Usage
 from gateway.state.fingerprint import Fingerprint
 from gateway.state.index import Holder, Matches, RemoteMatches
 
+GUESS, MOST_GUESSED = 256, 4096  # tokens in a reply
+
 
 @dataclass(eq=False)
 class Ticket:
@@ -36,6 +38,15 @@ class Ticket:
     """Whether its conversation may be fetched from another server's slot."""
     primed: int = 0
     """Tokens that were computed ahead of it, in attempts that were then given up."""
+    prepaid: int = 0
+    """Tokens that its key's quota has been charged before any attempt."""
+    is_suspect: bool = False
+    """A worker has died while it had this request."""
+
+    @property
+    def further_tokens(self) -> int:
+        """An estimate for the completions after the first, which are charged in advance."""
+        return (self.call.completions - 1) * min(self.call.reply_limit or GUESS, MOST_GUESSED)
 
     @property
     def is_opening(self) -> bool:

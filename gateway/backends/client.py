@@ -14,6 +14,8 @@ import orjson
 from aiohttp.abc import AbstractResolver, ResolveResult
 
 from engine.protocol.errors import ContextOverflowError, Json, RequestError
+from gateway.backends import large_replies
+from gateway.request.budget import passing
 
 CONNECT_SECONDS = 5
 CLOSE_SECONDS = 1
@@ -30,6 +32,10 @@ class BackendError(Exception):
 
 class NotJsonError(BackendError):
     pass
+
+
+class LostError(BackendError):
+    """The server died or froze while it had the request."""
 
 
 class StaleError(BackendError):
@@ -83,11 +89,13 @@ class Client:
 
     async def get(self, path: str, **query: str) -> Any:
         async with self.open("GET", path, query=query) as response:
-            return await read_json(response)
+            with passing():
+                return await read_json(response)
 
     async def post(self, path: str, body: Json, **query: str) -> Any:
         async with self.open("POST", path, orjson.dumps(body), query=query) as response:
-            return await read_json(response)
+            with passing():
+                return await read_json(response)
 
     @asynccontextmanager
     async def open(
@@ -118,10 +126,11 @@ class Client:
         except aiohttp.ClientError as error:
             is_cut = isinstance(error, aiohttp.ClientPayloadError)
             reason = "its answer was cut off" if is_cut else str(error) or type(error).__name__
-            raise BackendError(reason) from error
+            is_unsent = isinstance(error, aiohttp.ClientConnectorError)
+            raise (BackendError if is_unsent else LostError)(reason) from error
         except TimeoutError:
             if deadline.expired():
-                raise BackendError("it stopped answering") from None
+                raise LostError("it stopped answering") from None
             raise
         finally:
             self._deadlines.discard(deadline)
@@ -153,14 +162,30 @@ async def _request(
         if session.closed or isinstance(error, aiohttp.ClientConnectorError):
             raise
         # The server closed a kept-alive connection just as we used it.
-        return await session.request(method, url, **options)
+        try:
+            return await session.request(method, url, **options)
+        except aiohttp.ClientConnectorError as refused:
+            raise LostError(str(refused)) from error
 
 
-async def read_json(response: aiohttp.ClientResponse) -> Any:
-    body = _parse(await response.read())
+async def read_json(response: aiohttp.ClientResponse, *, keeps_bulk: bool = False) -> Any:
+    """A large one is charged to the request's key as it arrives."""
+    size = response.content_length
+    if size is not None and size <= large_replies.SMALL_BYTES:
+        body = _parse(await response.read())
+    else:
+        body = await _read_in_steps(response, keeps_bulk=keeps_bulk)
     if response.status == 200 and isinstance(body, dict) and body.get("error"):
         raise as_error(body, 200)  # as LM Studio does
     return body
+
+
+async def _read_in_steps(response: aiohttp.ClientResponse, *, keeps_bulk: bool) -> Any:
+    parts = response.content.iter_chunked(large_replies.STEP_BYTES)
+    try:
+        return await large_replies.read(parts, keeps_bulk=keeps_bulk)
+    except orjson.JSONDecodeError:
+        raise NotJsonError("its answer is not JSON") from None
 
 
 async def expect_stream(response: aiohttp.ClientResponse) -> None:
@@ -239,7 +264,7 @@ async def _error_body(response: aiohttp.ClientResponse) -> Any:
     if (await response.read()).startswith(b"proxy error"):  # from llama-server's router
         raise StaleError("the model's process has gone")
     try:
-        return await read_json(response)
+        return _parse(await response.read())
     except BackendError:
         return None
 

@@ -150,7 +150,7 @@ class Driver:
     async def answer(self, attempt: Attempt) -> Any:
         """The reply to a call that does not stream, as the engine would give it."""
         async with self.send(attempt) as response:
-            return await client.read_json(response)
+            return await client.read_json(response, keeps_bulk=True)
 
     @asynccontextmanager
     async def stream(self, attempt: Attempt) -> AsyncIterator[client.Arrivals]:

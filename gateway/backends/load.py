@@ -29,6 +29,8 @@ class Fading:
 @dataclass
 class Load:
     active: int = 0
+    further_completions: int = 0
+    """Those of the active requests, after the first of each."""
     prefilling: int = 0
     measured_speed: float | None = None
     timings: int = 0

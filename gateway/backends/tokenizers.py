@@ -13,10 +13,12 @@ from engine.protocol.errors import Json, RequestError
 from engine.protocol.settings import SCOPE_HEADER
 from engine.protocol.tokens import NO_TOKENS, Tokens, as_tokens
 from gateway.backends.client import Client
+from gateway.request.budget import aside
 from gateway.request.calls import Post
 from gateway.request.conversation import has_media, text_of
 
 REMEMBERED_TOKENS = 4_000_000
+MOST_CHARACTERS, MOST_SEGMENTS = 2**21, 4096  # or splitting would hold up the loop
 SAMPLE_CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
@@ -45,10 +47,12 @@ class SegmentTokenizer:
 
     async def tokens(self, body: Json, scope: str) -> Tokens:
         if "messages" in body:
-            text = (await self._post("/apply-template", _without_media(body)))["prompt"]
+            text = (await self._post("/apply-template", await aside(_without_media, body)))[
+                "prompt"
+            ]
         else:
             text = body.get("prompt")
-        if isinstance(text, list) and all(type(item) is int and 0 <= item < 2**31 for item in text):
+        if isinstance(text, list) and await aside(_are_tokens, text):
             return as_tokens(text)
         if not isinstance(text, str) or "input_prefix" in body:
             raise RequestError("prompt: this form cannot be tokenized in advance", param="prompt")
@@ -59,7 +63,10 @@ class SegmentTokenizer:
             self._splitters = await self._find_splitters()
         pattern = "|".join(map(re.escape, self._splitters)) or "(?!)"
         # The first segment, even if it is empty, is the one that gets the BOS token.
-        texts = re.split(f"(?={pattern})", text)
+        is_long = len(text) > MOST_CHARACTERS
+        texts = [] if is_long else re.split(f"(?={pattern})", text, maxsplit=MOST_SEGMENTS)
+        if not 0 < len(texts) <= MOST_SEGMENTS:
+            return await self._tokenize(text, add_special=True)
         keys = [xxh3_128_digest(f"{scope}{n == 0}{part}".encode()) for n, part in enumerate(texts)]
         found = [self._segments.get(key) for key in keys]
         new = [n for n, tokens in enumerate(found) if tokens is None]
@@ -91,6 +98,10 @@ class SegmentTokenizer:
             if token["id"] not in excluded and re.fullmatch(r"<.+>|\[.+\]", str(token["piece"]))
             if isinstance(token["piece"], str)
         }
+
+
+def _are_tokens(items: list[object]) -> bool:
+    return all(type(item) is int and 0 <= item < 2**31 for item in items)
 
 
 def _without_media(body: Json) -> Json:

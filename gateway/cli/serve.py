@@ -25,6 +25,7 @@ from gateway.backends.local.workers import WorkerLauncher
 from gateway.cli.flags import Commands, command, settings_of
 from gateway.cli.summary import summary
 from gateway.config.settings import Settings
+from gateway.observe.output import Output
 
 WORKER_SETTINGS = (
     "model", "host", "port", "api_key", *ModelSettings.model_fields,
@@ -33,6 +34,7 @@ WORKER_SETTINGS = (
 IDLE_CONNECTION_SECONDS = 75
 UNREAD_SECONDS = 120
 LAST_WORDS_SECONDS = 0.5
+SWITCH_SECONDS = 0.0002  # the loop waits this long for a busy thread, after each system call
 
 
 def add_commands(commands: Commands) -> None:
@@ -43,8 +45,10 @@ def add_commands(commands: Commands) -> None:
 async def serve(arguments: argparse.Namespace) -> None:
     """Run the gateway."""
     settings = settings_of(arguments)
-    gateway = Gateway(settings, arguments.config)
-    _log_requests_to_stdout()
+    stdout, stderr = Output(sys.stdout.fileno()), Output(sys.stderr.fileno())
+    gateway = Gateway(settings, arguments.config, {"stdout": stdout, "stderr": stderr})
+    _log_to(stdout, stderr)
+    sys.setswitchinterval(SWITCH_SECONDS)
     _allow_many_connections()
     runner = web.AppRunner(
         gateway.application(),
@@ -61,7 +65,7 @@ async def serve(arguments: argparse.Namespace) -> None:
 
     async def run(stop: asyncio.Event) -> None:
         async with gateway.running():
-            print(summary(gateway, listener.getsockname()[1]), file=sys.stderr, flush=True)
+            stderr.say(summary(gateway, listener.getsockname()[1]))
             await stop.wait()
             await site.stop()
             await gateway.drain()
@@ -143,9 +147,11 @@ def _listen(settings: Settings) -> socket.socket:
     return listener
 
 
-def _log_requests_to_stdout() -> None:
+def _log_to(stdout: Output, stderr: Output) -> None:
+    stderr.setFormatter(logging.root.handlers[0].formatter)
+    logging.root.handlers = [stderr]
     requests = logging.getLogger("warmslot.requests")
-    requests.addHandler(logging.StreamHandler(sys.stdout))
+    requests.addHandler(stdout)
     requests.setLevel(logging.INFO)
     requests.propagate = False
     # Its messages about malformed requests quote their bytes, keys included.

@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine.protocol.errors import Json, RequestError
+from gateway.request.budget import aside
 from gateway.request.calls import Call
 
 
@@ -26,7 +27,7 @@ class Dialect(ABC):
     @classmethod
     async def open(cls, body: Json, request: web.Request) -> Self:
         """For a dialect whose requests may refer to earlier ones."""
-        return cls(body)
+        return await aside(cls, body)
 
     async def close(self) -> None:
         """Called once the reply is whole, before the client is sent its end."""

@@ -9,6 +9,7 @@ from engine.protocol.errors import Json
 from engine.protocol.web import json_response, read_json
 from gateway.dialects.base import Dialect, Service
 from gateway.dialects.chat_reply import Block, Transcript
+from gateway.request.budget import aside
 
 
 class BlockwiseDialect(Dialect):
@@ -45,7 +46,7 @@ class BlockwiseDialect(Dialect):
 
 def token_counter(service: Service, dialect: type[Dialect], head: Json) -> Handler:
     async def count(request: web.Request) -> web.Response:
-        call = (await dialect.open(await read_json(request), request)).call()
+        call = await aside((await dialect.open(await read_json(request), request)).call)
         return json_response(head | {"input_tokens": await service.count_tokens(request, call)})
 
     return count

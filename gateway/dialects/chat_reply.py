@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 import orjson
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, InstanceOf, ValidationError
 
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.options import Count
 
 Kind = Literal["thinking", "text", "call"]
 Milliseconds = Annotated[float, Field(ge=-1, le=1e12)]
+Vector = list[float] | InstanceOf[orjson.Fragment]
+"""A large reply's vectors are not parsed."""
 
 
 class BackendReply(BaseModel):
@@ -43,7 +45,7 @@ class Timings(BaseModel):
 
 class Row(BaseModel):
     index: int = 0
-    embedding: list[float]
+    embedding: Vector
 
 
 class Vectors(BackendReply):

@@ -6,9 +6,9 @@ entry, whichever API it arrives by.
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from engine.protocol.errors import Json
 from engine.protocol.options import Fields, SamplingOptions
@@ -24,6 +24,10 @@ EXTENSIONS = frozenset(SamplingOptions.model_fields) | {
 }
 
 Effort = Annotated[str, Field(pattern=r"^[\w-]{1,32}$")]
+
+T = TypeVar("T")
+Many = Annotated[list[Annotated[T, BeforeValidator(lambda item: item)]], Field(fail_fast=True)]
+"""A list of any length. Its first fault is enough, and other threads may run between its items."""
 
 # Spaced as models write their calls: some templates print the arguments' text as it is.
 as_text = json.JSONEncoder(ensure_ascii=False).encode

@@ -7,13 +7,16 @@ from aiohttp import web
 from pydantic import BaseModel, Field, field_validator
 
 from engine.protocol.embeddings import RERANK_PATHS
-from engine.protocol.errors import Json, RequestError
+from engine.protocol.errors import Json, RequestError, invalid
 from engine.protocol.options import Fields
 from engine.protocol.web import event
 from gateway.dialects.base import Dialect, Service
-from gateway.dialects.chat_reply import BackendReply
+from gateway.dialects.chat_reply import BackendReply, Vector
 from gateway.request import calls
+from gateway.request.budget import aside
 from gateway.request.calls import Call
+
+MAX_FIELD_CHARACTERS = 4096
 
 
 class Completion(Dialect):
@@ -26,6 +29,8 @@ class Completion(Dialect):
             raise RequestError(
                 "response_fields: must be a list of strings", param="response_fields"
             )
+        if sum(len(field) + 1 for field in self._fields) > MAX_FIELD_CHARACTERS:
+            raise invalid("response_fields", f"at most {MAX_FIELD_CHARACTERS} characters in all")
         super().__init__({key: value for key, value in body.items() if key != "response_fields"})
 
     def call(self) -> Call:
@@ -54,7 +59,7 @@ class Infill(Completion):
 
 class _Row(BaseModel):
     index: int = 0
-    embedding: list[list[float]]
+    embedding: list[Vector]
 
     @field_validator("embedding", mode="before")
     @classmethod
@@ -77,7 +82,7 @@ class Embedding(Completion):
         return Call(calls.EMBEDDINGS, kept | {"input": texts, "per_token": True})
 
     def reply(self, whole: Any) -> Any:
-        return [row.model_dump() for row in _Rows.read(whole).data]
+        return [dict(row) for row in _Rows.read(whole).data]
 
 
 class _TeiOptions(Fields):
@@ -110,7 +115,7 @@ class Rerank(Completion):
 
     @classmethod
     async def open(cls, body: Json, request: web.Request) -> Self:
-        dialect = cls(body)
+        dialect = await aside(cls, body)
         dialect._path = request.path
         return dialect
 

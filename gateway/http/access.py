@@ -1,5 +1,6 @@
 """What every request passes first: the key, the browser's origin, and the shape of any error."""
 
+import asyncio
 import ipaddress
 import logging
 import traceback
@@ -10,22 +11,26 @@ from aiohttp.typedefs import Handler, Middleware
 from yarl import URL
 
 from engine.protocol.errors import RequestError
+from engine.protocol.web import HOLD, STEP_BYTES
 from gateway import dialects
 from gateway.auth.callers import USER
 from gateway.auth.keys import Keyring
 from gateway.config.settings import Settings
 from gateway.http.responder import refusal
 from gateway.observe.dashboard.routes import OPEN_FOLDER
+from gateway.request.budget import Budget, hold_body, is_large
 
 OPEN_PATHS = {"/", "/health", "/v1/health", "/dashboard"}  # the page asks for a key by itself
 # Names that no public DNS can give out, so none can be pointed at us by an outsider.
 PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc", ".home.arpa")
+DISCARD_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
 
 class Access:
-    def __init__(self, settings: Settings, keyring: Keyring) -> None:
+    def __init__(self, settings: Settings, keyring: Keyring, budget: Budget) -> None:
+        self._budget = budget
         self._keyring = keyring
         self._hosts = {name.lower() for name in (settings.host, *settings.allow_host)}
         self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
@@ -33,19 +38,34 @@ class Access:
     def middleware(self) -> Middleware:
         @web.middleware
         async def check_access(request: web.Request, handler: Handler) -> web.StreamResponse:
-            try:
-                return self._check(request) or await handler(request)
-            except RequestError as error:
-                return _refusal(request, error)
-            except web.HTTPClientError as error:
-                message = f"{error.reason}: {request.method} {request.path}"
-                return _refusal(request, RequestError(message, status=error.status))
-            except Exception as error:
-                # The message is left out, since it may quote the request.
-                log.error("%s at %s", type(error).__name__, _origin_of(error))
-                return _refusal(request, RequestError("The gateway failed.", status=500))
+            response = await self._answer(request, handler)
+            if not request.content.is_eof() and "Content-Encoding" in request.headers:
+                await _discard_body(request, response)
+            return response
 
         return check_access
+
+    async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if (preflight := self._check(request)) is not None:
+                return preflight
+            if USER not in request:
+                return await handler(request)
+            with self._budget.account(request[USER].name):
+                request[HOLD] = hold_body
+                response = await handler(request)
+                if is_large() and not response.prepared:
+                    await _send(request, response)  # a slow reader keeps it in memory
+                return response
+        except RequestError as error:
+            return _refusal(request, error)
+        except web.HTTPClientError as error:
+            message = f"{error.reason}: {request.method} {request.path}"
+            return _refusal(request, RequestError(message, status=error.status))
+        except Exception as error:
+            # The message is left out, since it may quote the request.
+            log.error("%s at %s", type(error).__name__, _origin_of(error))
+            return _refusal(request, RequestError("The gateway failed.", status=500))
 
     async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         origin = request.headers.get("Origin")
@@ -103,6 +123,23 @@ def _refusal(request: web.Request, error: RequestError) -> web.Response:
     if error.status in (408, 413) or request.content.exception():
         response.force_close()  # the body was given up on, so no request can follow it
     return response
+
+
+async def _send(request: web.Request, response: web.StreamResponse) -> None:
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        await response.write_eof()
+
+
+async def _discard_body(request: web.Request, response: web.StreamResponse) -> None:
+    """aiohttp would inflate the rest without a pause, and a few bytes can stand for gigabytes."""
+    response.force_close()
+    await _send(request, response)
+    with suppress(TimeoutError, web.RequestPayloadError):
+        async with asyncio.timeout(DISCARD_SECONDS):
+            while await request.content.read(STEP_BYTES):  # noqa: ASYNC110
+                await asyncio.sleep(0)
+    request.content.set_exception(web.RequestPayloadError("The body was given up on."))
 
 
 def _origin_of(error: Exception) -> str:

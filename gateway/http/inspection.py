@@ -15,14 +15,17 @@ from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
 from gateway.backends.registry import Registry
 from gateway.request import calls
+from gateway.request.budget import aside
 from gateway.request.calls import Call
+from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.intake import Intake
 
 T = TypeVar("T")
 
 
 class Inspection:
-    def __init__(self, intake: Intake, registry: Registry) -> None:
+    def __init__(self, intake: Intake, registry: Registry, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
         self._intake = intake
         self._registry = registry
 
@@ -40,7 +43,7 @@ class Inspection:
 
     async def forward(self, request: web.Request) -> web.Response:
         body = await read_json(request)
-        async with self._registry.loaded(request[USER], Call(calls.CHAT, body)):
+        async with self._dispatcher.loaded(request[USER], Call(request.path, body)):
             backends = self._backends(request[USER], body.get("model"))
             answer = await ask_any(backends, lambda one: one.driver.ask(request.path, body))
         return json_response(answer)
@@ -77,7 +80,7 @@ class Inspection:
 
     async def adapters(self, request: web.Request) -> web.Response:
         user, model = request[USER], request.query.get("model")
-        async with self._registry.loaded(user, Call(calls.CHAT, {"model": model})):
+        async with self._dispatcher.loaded(user, Call(request.path, {"model": model})):
             backends = self._backends(user, model)
             return json_response(await ask_any(backends, lambda one: one.get(request.path)))
 
@@ -92,9 +95,9 @@ class Inspection:
 
     @asynccontextmanager
     async def _as_sent(self, user: User, call: Call) -> AsyncIterator[tuple[Call, list[Backend]]]:
-        async with self._registry.loaded(user, call):
-            call, _, backends = self._intake.prepare(user, call)
-            yield self._intake.for_template(call, backends), backends
+        async with self._dispatcher.loaded(user, call):
+            call, _, backends = await self._intake.readable(user, call)
+            yield await aside(self._intake.for_template, call, backends), backends
 
 
 async def ask_any(backends: list[Backend], ask: Callable[[Backend], Awaitable[T]]) -> T:

@@ -1,21 +1,26 @@
 """An upstream's audio routes, relayed as they are. Its administrative ones are not."""
 
-import asyncio
 import email
 
+import orjson
 from aiohttp import web
 
 from engine.protocol.errors import Json, RequestError
-from engine.protocol.web import read_body, read_json
+from engine.protocol.web import parse_json, read_body
 from gateway.auth.callers import USER
 from gateway.backends import client
 from gateway.backends.attempt import Attempt, Ticket
 from gateway.backends.client import BackendError
 from gateway.backends.registry import Registry
 from gateway.observe.journal import Journal
+from gateway.request.budget import aside, hold_body
 from gateway.request.calls import AUDIO, Call
 from gateway.routing.intake import FORBIDDEN_FIELDS
 from gateway.routing.retries import Retries
+
+FORM = "multipart/form-data"
+MAX_FORM_LINES = 2_000_000
+LINE_BYTES = 128  # the parser makes an object of each line
 
 
 class Passthrough:
@@ -30,7 +35,8 @@ class Passthrough:
     async def serve(self, request: web.Request) -> web.StreamResponse:
         user = request[USER]
         with self._journal.entry(user, request.path) as entry:
-            fields = await _fields(request)
+            body = await read_body(request, is_json=request.content_type != FORM)
+            fields = await _fields(request, body)
             if forbidden := FORBIDDEN_FIELDS & fields.keys():
                 raise RequestError(f"{min(forbidden)}: may not be set", param=min(forbidden))
             call = Call(request.path, {"model": fields.get("model")})
@@ -38,40 +44,46 @@ class Passthrough:
 
             async def relay(attempt: Attempt) -> None:
                 entry.attempt = attempt
-                await _relay(request, response, attempt)
+                await _relay(request, body, response, attempt)
 
-            async with self._registry.loaded(user, call):
+            async with self._retries.loaded(user, call):
                 entry.ticket = Ticket(user, self._registry.resolve_call(user, call), call, None)
                 await self._retries.run(entry.ticket, relay)
             return response
 
 
-async def _fields(request: web.Request) -> Json:
-    if request.content_type != "multipart/form-data":
-        return await read_json(request)
+async def _fields(request: web.Request, body: bytes) -> Json:
+    if request.content_type != FORM:
+        return await parse_json(body, request)
     # aiohttp can parse a form or keep its bytes, but not both.
     header = f"Content-Type: {request.headers['Content-Type']}\r\n\r\n".encode(errors="replace")
-    body = await read_body(request)
-    form = await asyncio.to_thread(email.message_from_bytes, header + body)
+    if (lines := sum(map(body.count, b"\r\n"))) > MAX_FORM_LINES:
+        raise RequestError(f"The form has more than {MAX_FORM_LINES} line ends.", status=413)
+    hold_body(lines * LINE_BYTES)
+    return await aside(_form_fields, header + body)
+
+
+def _form_fields(message: bytes) -> Json:
+    form = email.message_from_bytes(message)
     parts = (part for part in form.walk() if not part.get_filename())
     return {str(p.get_param("name", header="content-disposition")): p.get_payload() for p in parts}
 
 
-async def _relay(request: web.Request, response: web.StreamResponse, attempt: Attempt) -> None:
+async def _relay(
+    request: web.Request, body: bytes, response: web.StreamResponse, attempt: Attempt
+) -> None:
     backend = attempt.backend
     content = {"Content-Type": request.headers.get("Content-Type", "application/json")}
     try:
-        async with backend.client.open(
-            "POST", request.path, await request.read(), headers=content
-        ) as reply:
+        async with backend.client.open("POST", request.path, body, headers=content) as reply:
             is_json = reply.content_type == "application/json"
-            if is_json:
-                await client.read_json(reply)  # which raises what it says, if that is a refusal
+            # Reading it raises what it says, if that is a refusal.
+            said = orjson.dumps(await client.read_json(reply)) if is_json else b""
             response.headers.update(
                 {"Content-Type": reply.content_type, "X-Warmslot-Backend": backend.name}
             )
             await response.prepare(request)
-            await response.write(await reply.read() if is_json else b"")
+            await response.write(said)
             async for data in reply.content.iter_any():
                 await response.write(data)
     except BackendError:  # which a write to a client that has left also becomes

@@ -13,10 +13,10 @@ from engine.protocol.web import read_json
 from gateway.auth.callers import USER
 from gateway.backends.attempt import Attempt
 from gateway.backends.client import Arrivals, BackendError
-from gateway.backends.registry import Registry
 from gateway.dialects.base import Dialect
 from gateway.http.responder import Responder
 from gateway.observe.journal import Entry, Journal
+from gateway.request.budget import aside
 from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.intake import Intake
 from gateway.routing.retries import Retries
@@ -25,14 +25,12 @@ from gateway.routing.retries import Retries
 class Relay:
     def __init__(
         self,
-        registry: Registry,
         intake: Intake,
         dispatcher: Dispatcher,
         retries: Retries,
         journal: Journal,
     ) -> None:
         self._intake = intake
-        self._registry = registry
         self._dispatcher = dispatcher
         self._retries = retries
         self._journal = journal
@@ -41,12 +39,12 @@ class Relay:
     async def serve(self, kind: type[Dialect], request: web.Request) -> web.StreamResponse:
         with self._journal.entry(request[USER], request.path) as entry:
             dialect = await kind.open(await read_json(request), request)
-            call = dialect.call()
+            call = await aside(dialect.call)
             responder = Responder(request, dialect)
             responder.headers["X-Request-Id"] = entry.id
             heartbeats = asyncio.create_task(responder.keep_alive()) if call.is_stream else None
             try:
-                async with self._requests.request(), self._registry.loaded(request[USER], call):
+                async with self._requests.request(), self._dispatcher.loaded(request[USER], call):
                     entry.ticket = ticket = await self._intake.ticket(request[USER], call)
                     forward = partial(self._forward, responder=responder, entry=entry)
                     await self._retries.run(ticket, forward, lambda: responder.has_sent_chunks)
@@ -77,7 +75,7 @@ class Relay:
             responder.headers |= _headers(attempt)
             for result in whole if isinstance(whole, list) else [whole]:
                 _account(result, attempt)
-            responder.answer(whole)
+            await aside(responder.answer, whole)
 
     async def _relay_stream(
         self, arrivals: Arrivals, attempt: Attempt, responder: Responder, entry: Entry

@@ -2,14 +2,17 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import orjson
 from aiohttp import web
 
 from engine.protocol.errors import Json, RequestError
-from engine.protocol.web import json_response
+from engine.protocol.web import STEP_BYTES, json_response
 from gateway.dialects.base import Dialect
+from gateway.request.budget import is_large
 
 HEADERS_WAIT_SECONDS = 10.0  # until then, an error can still have its own HTTP status
 HEARTBEAT_SECONDS = 5.0
@@ -58,6 +61,8 @@ class Responder:
 
     async def end(self) -> web.StreamResponse:
         if self._stream is None:
+            if is_large():
+                return await self._send_in_steps()
             return json_response(self._whole, headers=self.headers)
         await self._stream.write_eof(self._dialect.end())
         return self._stream
@@ -67,6 +72,20 @@ class Responder:
             return refusal(self._dialect, error, self.headers)
         await self._stream.write_eof(self._dialect.error_event(error))
         return self._stream
+
+    async def _send_in_steps(self) -> web.StreamResponse:
+        """So no second copy is made. Its slot is free by now, so this may wait for the client."""
+        response = web.StreamResponse(headers=self.headers | {"Content-Type": "application/json"})
+        await response.prepare(self._request)
+        step = bytearray()
+        for piece in _pieces(self._whole):
+            step += piece
+            if len(step) >= STEP_BYTES // 4:
+                await response.write(bytes(step))
+                await asyncio.sleep(0)
+                step.clear()
+        await response.write_eof(bytes(step))
+        return response
 
     async def _write(self, data: bytes) -> None:
         transport = self._transport()
@@ -83,6 +102,21 @@ class Responder:
         if transport is None or transport.is_closing():
             raise ConnectionResetError("the client has gone")
         return transport
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    if value and isinstance(value, dict):
+        for number, (key, item) in enumerate(value.items()):
+            yield (b"," if number else b"{") + orjson.dumps(key) + b":"
+            yield from _pieces(item)
+        yield b"}"
+    elif value and isinstance(value, list) and not isinstance(value[0], int | float | str):
+        for number, item in enumerate(value):
+            yield b"," if number else b"["
+            yield from _pieces(item)
+        yield b"]"
+    else:
+        yield orjson.dumps(value)
 
 
 def refusal(

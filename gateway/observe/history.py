@@ -5,6 +5,7 @@ blurred history reaches further than the exact one, the blur names what changed.
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable
 from itertools import takewhile
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from gateway.request.conversation import Outline
 from gateway.request.usage import Usage
 
 REMEMBERED_HASHES = 40_000  # about the last 5,000 turns
+MOST_PARTS, MOST_BYTES = 512, 2**20  # that are looked into, of what is new in one request
+MOST_BLOCKS = 4096
 THINKING = re.compile(rb"<think>.*?(</think>\s*|\Z)", re.DOTALL)
 THINKING_REMOVED = "thinking_removed"
 
@@ -63,27 +66,35 @@ class History:
 
     def add_text(self, blocks: Chain) -> int:
         """Remember a raw prompt. Returns how many of its blocks had been seen."""
-        known = len(list(takewhile(self._seen.__contains__, blocks)))
-        self._see(*blocks)
+        known = len(list(takewhile(self._seen.__contains__, blocks[:MOST_BLOCKS])))
+        self._see(*blocks[:MOST_BLOCKS])
         return known
 
     def add_chat(self, outline: Outline, model: str, usage: Usage) -> Comparison:
-        keys = [link(history, model.encode()) for history in outline.hashes]
-        known = next((n for n in range(len(keys), 0, -1) if keys[n - 1] in self._histories), 0)
-        last_known = self._histories.get(keys[known - 1]) if known else None
-        roots = tuple(link(outline.root, f"{model} {name}".encode()) for name in BLURS)
-        hashes, blurred = last_known.blurred if last_known else roots, []
-        for number in range(known, len(keys)):
+        def key(part: int) -> BlockHash:
+            return link(outline.hashes[part], model.encode())
+
+        count = len(outline.parts)
+        known = next((n for n in range(count, 0, -1) if key(n - 1) in self._histories), 0)
+        last_known = self._histories.get(key(known - 1)) if known else None
+        reach = bisect_right(outline.sizes, MOST_BYTES + (outline.sizes[known - 1] if known else 0))
+        examined = range(known, min(reach, known + MOST_PARTS))
+        hashes, blurred = last_known.blurred if last_known else _roots(outline, model), []
+        for number in examined:
             parts = (blur(number, outline.parts[number]) for blur in BLURS.values())
             blurred.append(hashes := tuple(map(link, hashes, parts)))
-        pairs = _pairs(outline, known)
+        pairs = _pairs(outline, examined)
         change = self._blurred_match(outline, known, blurred) or self._moved(outline, known, pairs)
+        if examined.stop < count:
+            hashes = (key(count - 1),) * len(BLURS)
+            if change and change.last_part == examined.stop - 1:
+                change = Change(change.reason, count - 1)
 
-        for key, new in zip(keys[known:], blurred, strict=True):
-            self._histories[key] = Seen(new)
+        for number, new in zip(examined, blurred, strict=True):
+            self._histories[key(number)] = Seen(new)
             self._see(*new)
         self._see(*pairs.values())
-        self._histories[keys[-1]] = Seen(hashes, usage.prompt, usage.has_thought)
+        self._histories[key(count - 1)] = Seen(hashes, usage.prompt, usage.has_thought)
         return Comparison(known, last_known, change)
 
     def _blurred_match(
@@ -108,7 +119,11 @@ class History:
         self._seen.update(dict.fromkeys(hashes))
 
 
-def _pairs(outline: Outline, start: int) -> dict[int, BlockHash]:
+def _roots(outline: Outline, model: str) -> tuple[BlockHash, ...]:
+    return tuple(link(outline.root, f"{model} {name}".encode()) for name in BLURS)
+
+
+def _pairs(outline: Outline, examined: range) -> dict[int, BlockHash]:
     """Each message with the one before it, which finds it again wherever it has moved to."""
-    parts = range(max(2, start), len(outline.parts))
+    parts = range(max(2, examined.start), examined.stop)
     return {n: link(outline.root, outline.parts[n - 1] + outline.parts[n]) for n in parts}

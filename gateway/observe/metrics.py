@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import get_args
 
 from prometheus_client import (
@@ -19,7 +19,9 @@ from prometheus_client.registry import Collector
 from gateway.backends.fleet import Fleet
 from gateway.backends.local.model import State
 from gateway.backends.worker.driver import TIERS
+from gateway.observe.output import Output
 from gateway.observe.record import Record
+from gateway.request.budget import Budget
 from gateway.routing.dispatcher import Dispatcher
 from gateway.state.redis_link import RedisLink
 
@@ -78,6 +80,9 @@ class Metrics:
             "token_gap_seconds", "Pauses within streams", GAP_BUCKETS
         ).observe
 
+    def watch_own(self, budget: Budget, outputs: Mapping[str, Output]) -> None:
+        self._registry.register(_Own(budget, outputs))
+
     def count(self, record: Record) -> None:
         who = (record.model, record.backend, record.key)
         self._requests.labels(*who, record.status).inc()
@@ -107,6 +112,22 @@ class Metrics:
         up = (backend for backend in self._fleet.backends if backend.is_up)
         await asyncio.gather(*(backend.driver.refresh_statistics() for backend in up))
         return generate_latest(self._registry)
+
+
+class _Own(Collector):
+    def __init__(self, budget: Budget, outputs: Mapping[str, Output]) -> None:
+        self._budget = budget
+        self._outputs = outputs
+
+    def collect(self) -> Iterator[Metric]:
+        held = self._budget.held
+        yield GaugeMetricFamily("warmslot_request_bytes", "Memory charged to requests", held)
+        dropped = CounterMetricFamily(
+            "warmslot_dropped_log_lines", "Lines that nobody read in time", labels=["stream"]
+        )
+        for name, output in self._outputs.items():
+            dropped.add_metric([name], output.dropped)
+        yield dropped
 
 
 class _State(Collector):

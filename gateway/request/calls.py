@@ -2,12 +2,14 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, Self
 
 from engine.protocol.embeddings import RERANK_PATHS
 from engine.protocol.errors import Json
-from engine.protocol.options import REPLY_LIMITS
+from engine.protocol.options import MAX_CHOICES, REPLY_LIMITS
 from gateway.request.conversation import has_media
+from gateway.request.fitting.media import modalities_in
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
@@ -52,6 +54,25 @@ class Call:
         limit = next((n for n in map(self.body.get, REPLY_LIMITS) if type(n) is int), -1)
         return limit if limit >= 0 else None
 
+    @cached_property
+    def prompts(self) -> int:
+        """A list with a token in it is one prompt."""
+        prompt = self.body.get("prompt")
+        if self.path not in (TEXT, NATIVE) or not isinstance(prompt, list):
+            return 1
+        listed = prompt[:MAX_CHOICES]
+        return 1 if any(isinstance(item, int) for item in listed) else len(listed) or 1
+
+    @cached_property
+    def completions(self) -> int:
+        """The slots that it could fill."""
+        asked = (n for n in map(self.body.get, ("n", "n_cmpl")) if n is not None)
+        try:
+            choices = int(float(next(asked, 1))) if self.generates else 1
+        except (TypeError, ValueError, OverflowError):  # for the backend to refuse
+            choices = 1
+        return min(MAX_CHOICES, max(1, choices) * self.prompts)
+
     @property
     def task(self) -> Task:
         """The capability that a model needs for it."""
@@ -67,7 +88,16 @@ class Call:
     def reuses_cache(self) -> bool:
         return self.generates or self.path in AUDIO
 
-    @property
+    def surveyed(self) -> Self:
+        """Works out now what routing asks again and again, and would take a large call long."""
+        _ = self.modalities, self.has_media
+        return self
+
+    @cached_property
+    def modalities(self) -> set[str]:
+        return modalities_in(self.body["messages"]) if self.path == CHAT else set()
+
+    @cached_property
     def has_media(self) -> bool:
         if self.path == CHAT:
             return has_media(self.body["messages"])

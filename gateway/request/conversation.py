@@ -1,6 +1,7 @@
 """A chat request in outline: a hash and a size for each message. Says nothing of tokens."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -40,7 +41,7 @@ class Outline:
             root, parts, hashes, sizes, [None, *(message.get("role") for message in messages)]
         )
 
-    @property
+    @cached_property
     def requests(self) -> list[int]:
         """The last part of each request that this conversation has made, this one included."""
         last = len(self.roles) - 1
@@ -82,7 +83,7 @@ def _part_text(part: Any) -> str:
 def _essence(message: Json) -> bytes:
     """Leaves out what clients vary freely between turns and dialects, such as `cache_control`."""
     role = "system" if message.get("role") in SYSTEM_ROLES else message.get("role")
-    essence = f"{role}\n{text_of(message.get('content'))}".encode()
+    essence = f"{role}\n".encode() + text_of(message.get("content")).encode()
     calls = message.get("tool_calls")
     if isinstance(calls, list) and calls:
         return essence + orjson.dumps([isinstance(c, dict) and c.get("function") for c in calls])

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from engine.protocol.errors import Json
 from engine.protocol.messages import leading_system, opening
+from gateway.request.budget import aside
 from gateway.request.calls import Call
 from gateway.request.conversation import Outline
 
@@ -21,11 +22,11 @@ async def trim(call: Call, context: int, count: Count) -> Call:
     """The system prompt, the tools and the newest turn always stay, even if they do not fit."""
     body, messages = call.body, call.body["messages"]
     limit = context - (min(call.reply_limit, context // 4) if call.reply_limit else context // 8)
-    sizes = Outline.of(body, "").sizes
+    sizes = (await aside(Outline.of, body, "")).sizes
     if sizes[-1] * MOST_TOKENS_PER_BYTE + TEMPLATE_TOKENS < limit or await count(body) <= limit:
         return call
     system = leading_system(messages)
-    starts = [n for n in range(system + 1, len(messages)) if _starts_turn(messages, n)]
+    starts = [n for n in _turn_starts(messages) if n > system]
     if not starts:
         return call
 
@@ -52,9 +53,12 @@ async def trim(call: Call, context: int, count: Count) -> Call:
     return replace(call, body=keeping(cuts[low]), dropped_messages=cuts[low] - system)
 
 
-def _starts_turn(messages: list[Json], index: int) -> bool:
-    """A user's message, unless it stands between a tool call and its result."""
-    if messages[index].get("role") != "user":
-        return False
-    later = (messages[n].get("role") for n in range(index, len(messages)))
-    return next((role for role in later if role in ("assistant", "tool")), None) != "tool"
+def _turn_starts(messages: list[Json]) -> list[int]:
+    """The users' messages, except those that stand between a tool call and its result."""
+    starts, awaits_result = [], False
+    for number in reversed(range(len(messages))):
+        if (role := messages[number].get("role")) in ("assistant", "tool"):
+            awaits_result = role == "tool"
+        elif role == "user" and not awaits_result:
+            starts.append(number)
+    return starts[::-1]

@@ -2,11 +2,13 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import islice
 
 from engine.protocol.errors import RequestError
+from gateway.auth.keys import User
 from gateway.auth.quotas import Quotas
 from gateway.backends.attempt import Attempt, Candidate, Reservation, Ticket
 from gateway.backends.backend import Backend
@@ -14,6 +16,9 @@ from gateway.backends.client import BackendError, StaleError
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.fleet import Fleet
 from gateway.backends.registry import Registry
+from gateway.request.budget import NoMemoryError, aside
+from gateway.request.calls import Call
+from gateway.request.form import check_form
 from gateway.routing.fair_queue import FairQueue
 from gateway.routing.fingerprints import Fingerprints
 from gateway.routing.router import Router, speed_of
@@ -41,23 +46,51 @@ class Dispatcher:
         self._contended: set[Attempt] = set()
         """Those that kept others waiting, and so count against their key's share."""
         self._has_waiters = asyncio.Event()
+        self._awaiting_model = Counter[str]()
 
     # One request's way, in order.
+
+    @asynccontextmanager
+    async def loaded(self, user: User, call: Call) -> AsyncIterator[None]:
+        """Keeps the call's model loaded. Only a call that could then be served may load it."""
+        backends = self._registry.of(user)[self._registry.resolve_call(user, call)]
+        loaders = filter(None, map(self._fleet.loader_of, backends))
+        if all(b.driver.is_loaded for b in backends) and not any(x.needs_swap for x in loaders):
+            async with self._registry.loaded(user, call):
+                yield
+            return
+        models = map(self._fleet.local_model, backends)
+        await aside(check_form, call, is_for_engine=all(m and m.settings.source for m in models))
+        async with AsyncExitStack() as stack:
+            async with self._quotas.running(user):
+                await self._quotas.check_allowance(user)
+                await self._check_room(user)
+                self._awaiting_model[user.name] += 1
+                try:
+                    await stack.enter_async_context(self._registry.loaded(user, call))
+                finally:
+                    self._awaiting_model[user.name] -= 1
+            yield
 
     @asynccontextmanager
     async def admit(self, ticket: Ticket) -> AsyncIterator[None]:
         """Fingerprint the request, look it up and check the key's limits, in one round trip."""
         user, call = ticket.user, ticket.call
-        await self._check_room(ticket)
+        await self._check_room(user)
         backends = self._registry.eligible(user, ticket.model, call)
         await self._fingerprint(ticket, backends)
         async with AsyncExitStack() as stack:
-            await asyncio.gather(
-                stack.enter_async_context(self._quotas.running(user)),
-                self._quotas.check_allowance(user),
-                *self._inquiries(ticket, backends),
-            )
-            await self._check_room(ticket)
+            questions = self._inquiries(ticket, backends)
+            if user.max_concurrent:
+                questions.append(stack.enter_async_context(self._quotas.running(user)))
+            if user.tokens_per_minute:
+                questions.append(self._quotas.check_allowance(user))
+            await asyncio.gather(*questions)
+            if user.tokens_per_minute and ticket.further_tokens:
+                await self._quotas.prepay(user, ticket.further_tokens)
+                ticket.prepaid = ticket.further_tokens
+                stack.callback(self._return_prepaid, ticket)
+            await self._check_room(user)
             yield
 
     @asynccontextmanager
@@ -70,7 +103,7 @@ class Dispatcher:
         try:
             yield await placing
         except (RequestError, BackendError, PlaceAgainError) as raised:
-            error = raised
+            error = type(raised)  # the error itself would keep the request in a cycle
             raise
         finally:
             del self._placings[ticket]
@@ -143,36 +176,40 @@ class Dispatcher:
         backend.driver.reserve(attempt, self._elsewhere.leased)
         if self.queue.start(ticket.user, ticket):
             self._contended.add(attempt)
-        self._charge(attempt, tokens)
+        self._charge(attempt, tokens + ticket.further_tokens)
+        self._return_prepaid(ticket)
+        backend.load.further_completions += ticket.call.completions - 1
         speed = speed_of(backend, backends)
         backend.load.start(tokens, speed, attempt.started, is_opening=ticket.is_opening)
         self.running.add(attempt)
         self._report()
         return attempt
 
-    def _finish(self, attempt: Attempt, error: Exception | None) -> None:
+    def _finish(self, attempt: Attempt, error: type[Exception] | None) -> None:
         ticket, backend, reservation = attempt.ticket, attempt.backend, attempt.reservation
         outcome, usage = attempt.outcome, attempt.outcome.usage
-        estimate = attempt.candidate.to_compute
-        is_refused = error is not None and outcome.is_prefilling
+        estimate = attempt.candidate.to_compute + ticket.further_tokens
+        is_refused = error is not None and outcome.is_prefilling and error is not NoMemoryError
         if usage.is_reported:
             self._charge(attempt, usage.computed + usage.generated - estimate)
             backend.load.time_prefill(usage.computed - reservation.primed, usage.prompt_seconds)
             backend.load.time_reply(usage.reply_seconds)
         else:  # a client that hangs up early has still had about a token in each chunk
-            self._charge(attempt, -estimate if is_refused else outcome.chunks)
+            guessed = ticket.further_tokens if outcome.chunks else 0
+            self._charge(attempt, -estimate if is_refused else outcome.chunks - guessed)
         if ticket.outline and not is_refused:
             self._fingerprints.remember(ticket.call, ticket.outline, backend, ticket.user.scope)
 
         ticket.primed = reservation.primed
         ticket.may_move &= not reservation.has_move_failed
-        has_failed = isinstance(error, BackendError) and not isinstance(error, StaleError)
+        has_failed = error and issubclass(error, BackendError) and not issubclass(error, StaleError)
         if has_failed or reservation.is_misplaced:
             ticket.failed_at.add(backend.name)
 
         self._contended.discard(attempt)
         self.running.discard(attempt)
         backend.driver.unreserve(attempt)
+        backend.load.further_completions -= ticket.call.completions - 1
         if outcome.is_prefilling:
             backend.load.end_prefill()
         backend.load.end(time.monotonic() - attempt.started)
@@ -185,6 +222,10 @@ class Dispatcher:
         if attempt in self._contended:
             self.queue.charge(attempt.ticket.user, tokens)
 
+    def _return_prepaid(self, ticket: Ticket) -> None:
+        self._quotas.spend(ticket.user, -ticket.prepaid)
+        ticket.prepaid = 0
+
     def _report(self) -> None:
         now = time.monotonic()
         busy = (backend for backend in self._fleet.backends if backend.load.active)
@@ -192,9 +233,11 @@ class Dispatcher:
 
     # What is known of a request before it is placed.
 
-    async def _check_room(self, ticket: Ticket) -> None:
+    async def _check_room(self, user: User) -> None:
         # Whoever filled the queue is refused first. The others get as much room again.
-        while len(self.queue) >= self._max_queue * (1 if self.queue.waiting(ticket.user) else 2):
+        while len(self.queue) + self._awaiting_model.total() >= self._max_queue * (
+            1 if self.queue.waiting(user) or self._awaiting_model[user.name] else 2
+        ):
             if not self._fleet.changed.is_set():
                 raise RequestError("Too many requests are waiting.", status=503, retry_after=1)
             await asyncio.sleep(0)  # the pass that is due may start those ahead

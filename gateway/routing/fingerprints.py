@@ -20,12 +20,15 @@ from engine.protocol.errors import Json, RequestError
 from engine.protocol.tokens import Tokens
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
+from gateway.request.budget import is_large
 from gateway.request.calls import Call
 from gateway.request.conversation import Outline
 from gateway.state.fingerprint import NO_FINGERPRINT, Fingerprint
 
 REMEMBERED_BLOCKS = 250_000
 TOKENIZE_SECONDS = 10
+LONGEST_BYTES = 2**23  # past any context, so such a chat is not looked up
+MOST_HASHED_TOKENS = 2**20
 USUAL_TOKENS_PER_BYTE = 0.3
 
 
@@ -46,6 +49,8 @@ class Fingerprints:
         if not call.generates:
             return NO_FINGERPRINT
         root = _root(call, backend, scope)
+        if outline and outline.sizes[-1] > LONGEST_BYTES:
+            return Fingerprint([], int(outline.sizes[-1] * USUAL_TOKENS_PER_BYTE))
         if outline is None:
             text = [call.body.get(key) for key in ("input_extra", "input_prefix", "prompt")]
             tokens = await _tokens(backend, call.body, scope)
@@ -73,13 +78,20 @@ class Fingerprints:
 
     def remember(self, call: Call, outline: Outline, backend: Backend, scope: str) -> None:
         """Work out this request's blocks in the background, for the next turn to be found by."""
-        if backend.driver.reports_blocks:
+        if backend.driver.reports_blocks and outline.sizes[-1] <= LONGEST_BYTES:
             root = _root(call, backend, scope)
             self._homes[link(root, outline.hashes[-1])] = backend.owner
-            self._learn(call, outline, len(outline.parts) - 1, backend, scope)
+            self._learn(call, outline, len(outline.parts) - 1, backend, scope, is_awaited=False)
 
     def _learn(
-        self, call: Call, outline: Outline, part: int, backend: Backend, scope: str
+        self,
+        call: Call,
+        outline: Outline,
+        part: int,
+        backend: Backend,
+        scope: str,
+        *,
+        is_awaited: bool = True,
     ) -> Awaitable[_Known]:
         """The blocks of the request that ended with `part`."""
         root = _root(call, backend, scope)
@@ -99,6 +111,8 @@ class Fingerprints:
             done = asyncio.get_running_loop().create_future()
             done.set_result(known)
             return done
+        if is_awaited and is_large():  # it must not outlive the request, which pays for its memory
+            return learn()
         if key not in self._learning:
             self._learning[key] = asyncio.create_task(learn())
             self._learning[key].add_done_callback(lambda _: self._learning.pop(key))
@@ -125,7 +139,7 @@ def _stand_in(text: bytes) -> Tokens:
 
 
 def _hashed(root: BlockHash, tokens: Tokens) -> _Known:
-    return _Known(chain(root, tokens), len(tokens))
+    return _Known(chain(root, tokens[:MOST_HASHED_TOKENS]), len(tokens))
 
 
 def _estimate(known: _Known, outline: Outline, known_part: int, part: int) -> int:

@@ -18,9 +18,9 @@ from gateway.backends.client import BackendError
 from gateway.backends.registry import Registry
 from gateway.config.settings import Settings
 from gateway.request import calls, rewrites, trimming
+from gateway.request.budget import aside, is_large
 from gateway.request.calls import Call
 from gateway.request.conversation import Outline, check_messages
-from gateway.request.fitting.media import modalities_in
 from gateway.request.template_rules import SYSTEM_REPAIRS, TemplateRules
 
 # Clients cannot choose a slot, shift KV, or read a server's debugging output.
@@ -46,16 +46,26 @@ class Intake:
         self._registry = registry
 
     async def ticket(self, user: User, call: Call, only_at: Backend | None = None) -> Ticket:
-        call, model, backends = self.prepare(user, call)
+        call, model, backends = await self.readable(user, call)
         if call.generates and call.body.get("truncation") == "auto":
             with suppress(BackendError):  # then the backend that takes it has the last word
                 call = await self._fit(call, backends, user)
-        call = self.for_template(call, backends)
-        outline = Outline.of(call.body, user.scope) if call.path == calls.CHAT else None
+        call, outline = await aside(self._outlined, call, backends, user.scope)
         return Ticket(user, model, call, outline, only_at)
 
     def prepare(self, user: User, call: Call) -> tuple[Call, str, list[Backend]]:
-        model = self._registry.resolve_call(user, call)
+        return self._with_backends(user, self._checked(call))
+
+    async def readable(self, user: User, call: Call) -> tuple[Call, str, list[Backend]]:
+        """Like `prepare`, and without the old media that the model cannot read."""
+        call, model, backends = self._with_backends(user, await aside(self._checked, call))
+        may_fit = call.modalities and self._settings.fit_history
+        if may_fit and (unread := call.modalities & _rules_of(backends).unread_media):
+            call = await aside(lambda: rewrites.leave_out_media(call, unread).surveyed())
+            return self._with_backends(user, call)
+        return call, model, backends
+
+    def _checked(self, call: Call) -> Call:
         dropped = FORBIDDEN_FIELDS | {
             key for path, key in PROMPT_FIELDS.items() if path != call.path
         }
@@ -67,13 +77,18 @@ class Intake:
             check_messages(body)
             if self._settings.drop_billing_header:
                 call = rewrites.drop_billing_header(call)
-        backends = self._registry.eligible(user, model, call)
-        if call.path == calls.CHAT and self._settings.fit_history:
-            unread = modalities_in(body["messages"]) & _rules_of(backends).unread_media
-            if unread:
-                call = rewrites.leave_out_media(call, unread)
-                backends = self._registry.eligible(user, model, call)
-        return call, model, backends
+        return call.surveyed() if is_large() else call
+
+    def _with_backends(self, user: User, call: Call) -> tuple[Call, str, list[Backend]]:
+        model = self._registry.resolve_call(user, call)
+        return call, model, self._registry.eligible(user, model, call)
+
+    def _outlined(
+        self, call: Call, backends: list[Backend], scope: str
+    ) -> tuple[Call, Outline | None]:
+        call = self.for_template(call, backends)
+        outline = Outline.of(call.body, scope) if call.path == calls.CHAT else None
+        return call.surveyed() if is_large() else call, outline
 
     def for_template(self, call: Call, backends: list[Backend]) -> Call:
         if call.path != calls.CHAT:
@@ -108,7 +123,7 @@ class Intake:
 
         async def count(body: Json) -> int:
             try:
-                rewritten = self.for_template(replace(call, body=body), backends)
+                rewritten = await aside(self.for_template, replace(call, body=body), backends)
                 return len(await tokenizer.tokens(rewritten.body, user.scope))
             except ContextOverflowError as error:
                 return error.prompt_tokens

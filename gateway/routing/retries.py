@@ -2,16 +2,20 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from itertools import chain, repeat
 from typing import TypeVar
 
 from engine.protocol.errors import RequestError
+from gateway.auth.keys import User
 from gateway.backends.attempt import Attempt, Ticket
-from gateway.backends.client import BackendError, RefusalError, StaleError
+from gateway.backends.client import BackendError, LostError, RefusalError, StaleError
 from gateway.backends.driver import PlaceAgainError
 from gateway.backends.fleet import Fleet
 from gateway.backends.registry import Registry
+from gateway.request.calls import Call
 from gateway.routing.dispatcher import Dispatcher
+from gateway.routing.suspects import Suspects
 
 ATTEMPTS = 3
 ATTEMPTS_ON_STALE_KNOWLEDGE = 8
@@ -25,6 +29,10 @@ class Retries:
         self._dispatcher = dispatcher
         self._registry = registry
         self._fleet = fleet
+        self._suspects = Suspects()
+
+    def loaded(self, user: User, call: Call) -> AbstractAsyncContextManager[None]:
+        return self._dispatcher.loaded(user, call)
 
     async def run(
         self,
@@ -33,6 +41,7 @@ class Retries:
         has_replied: Callable[[], bool] = lambda: False,
     ) -> T:
         """A failure is the client's problem only once it has been sent a part of the reply."""
+        await self._suspects.check(ticket)
         failures = stale = 0
         pauses = chain([0.0] * QUICK_PLACINGS, repeat(PAUSE_SECONDS))
         async with self._dispatcher.admit(ticket):
@@ -60,6 +69,8 @@ class Retries:
             await self._fleet.recheck(backend)
         else:
             self._fleet.suspect(backend)
+        if isinstance(error, LostError) and backend.is_supervised:
+            await self._suspects.note_death(ticket)
         if isinstance(error, RefusalError) and backend.is_up:
             others = self._registry.eligible(ticket.user, ticket.model, ticket.call)
             is_last |= all(one.name in ticket.failed_at or not one.is_up for one in others)

@@ -10,7 +10,7 @@ from typing import get_args
 from gateway.backends.attempt import Attempt, Candidate, Ticket
 from gateway.backends.backend import Backend
 from gateway.backends.load import ASSUMED_SPEED
-from gateway.routing import planner
+from gateway.routing import planner, suspects
 from gateway.routing.shared_caches import SharedCaches
 from gateway.state.fingerprint import NO_FINGERPRINT
 from gateway.state.index import Holder, Index, Kind, RemoteMatches, common_blocks
@@ -34,7 +34,9 @@ class Router:
 
     def route(self, ticket: Ticket, backends: list[Backend]) -> Candidate | None:
         """None if the best thing is to wait."""
-        if not any(backend.driver.has_room(self._leased) for backend in backends):
+        if not any(self._has_room(ticket, backend) for backend in backends):
+            return None
+        if suspects.must_wait(ticket, self._running):
             return None
         shared = self._shared_blocks(ticket)
         candidates = [self._candidate(ticket, backend, shared) for backend in backends]
@@ -49,14 +51,27 @@ class Router:
 
         best = self._best(candidates, shared) if len(candidates) > 1 else candidates[0]
         backend, driver = best.backend, best.backend.driver
-        if not self._fits_pool(best):
+        if not self._fits_pool(best) and not self._has_filled(ticket, backend):
             self._short_of_cells.add(backend)
-        can_start = driver.has_room(self._leased) and not driver.is_backlogged(best)
+        can_start = self._has_room(ticket, backend) and not driver.is_backlogged(best)
         if backend in self._short_of_cells or not can_start:
             self._waiting[backend] += 1
             return None
         longest = (c.fingerprint.tokens_in(max(c.matches.values(), default=0)) for c in candidates)
         return replace(best, best_anywhere=max(longest))
+
+    def _has_room(self, ticket: Ticket, backend: Backend) -> bool:
+        return backend.driver.has_room(self._leased) and not self._has_filled(ticket, backend)
+
+    def _has_filled(self, ticket: Ticket, backend: Backend) -> bool:
+        """A key's completions count in full against itself, and as one a request against others."""
+        if not backend.load.further_completions:
+            return False
+        return backend.profile.slots <= sum(
+            attempt.ticket.call.completions
+            for attempt in self._running
+            if attempt.backend is backend and attempt.ticket.user.name == ticket.user.name
+        )
 
     def _shared_blocks(self, ticket: Ticket) -> dict[Attempt, int]:
         """How many blocks the prompt has in common with each running request."""
@@ -107,7 +122,7 @@ class Router:
         backend, load, now = candidate.backend, candidate.backend.load, time.monotonic()
         active, backlog = self._loads.get(backend.owner, (0, 0.0))
         wait = load.backlog(now) + backlog
-        if not (backend.driver.has_room(self._leased) and self._fits_pool(candidate)):
+        if not (self._has_room(candidate.ticket, backend) and self._fits_pool(candidate)):
             turn = (self._waiting[backend] + 1) * load.request_seconds / max(1, load.active)
             wait += max(turn, now - candidate.ticket.arrived)  # a long wait may well go on
         moving = 0.0
@@ -120,7 +135,7 @@ class Router:
             restored=candidate.predicted if is_stored or lender else 0,
             wait=wait,
             speed=speed_of(backend, peers),
-            running=load.active + active,
+            running=load.active + load.further_completions + active,
             moving=moving,
             churn=load.churn.at(now),
             openings=load.openings.at(now) if candidate.ticket.is_opening else 0,

@@ -3,15 +3,19 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
+from urllib.parse import quote
 
 import orjson
+from aiohttp import ClientResponse
 
 from engine.protocol.admission import Demand, fit_together
 from engine.protocol.blocks import unpack
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.events import CacheEvent
 from engine.protocol.machine import size_in_words
+from engine.protocol.web import USER_HEADER
+from gateway.auth.keys import digest
 from gateway.backends.attempt import Attempt, Candidate
 from gateway.backends.backend import Backend
 from gateway.backends.client import BackendError
@@ -26,6 +30,7 @@ TIERS = ("pool", "ram", "disk")
 FULL_BACKLOG_SECONDS = 1.0
 SHORT_PROMPT_SECONDS = 0.25
 STATISTICS_SECONDS = 0.5
+LONGEST_USER_HEADER = 1024
 
 
 class WorkerDriver(Driver):
@@ -64,7 +69,11 @@ class WorkerDriver(Driver):
         """What does not fit would wait inside the worker, which knows nothing of fair shares."""
         everyone = [candidate, *(attempt.candidate for attempt in running)]
         pool, usual = self._props.get("kv_tokens"), self._usual_reply_limit
-        demands = [Demand(one.cells, one.ticket.call.reply_limit or usual) for one in everyone]
+        # A request's prompts take turns in the worker, so they need not all fit at once.
+        demands = [
+            Demand(one.cells // one.ticket.call.prompts, one.ticket.call.reply_limit or usual)
+            for one in everyone
+        ]
         return pool is None or fit_together(demands, pool)
 
     def is_backlogged(self, candidate: Candidate) -> bool:
@@ -74,6 +83,13 @@ class WorkerDriver(Driver):
         )
         is_full = load.prefilling >= 2 and load.backlog(time.monotonic()) >= FULL_BACKLOG_SECONDS
         return is_long and is_full
+
+    def send(
+        self, attempt: Attempt, headers: dict[str, str] | None = None, fields: Json | None = None
+    ) -> AbstractAsyncContextManager[ClientResponse]:
+        name = quote(attempt.ticket.user.name, safe="")
+        user = {USER_HEADER: name if len(name) <= LONGEST_USER_HEADER else digest(name)}
+        return super().send(attempt, (headers or {}) | user, fields)
 
     def summary(self) -> str:
         ours, context, slots = self._props, self.backend.profile.context, self.backend.profile.slots

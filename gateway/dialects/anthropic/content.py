@@ -64,7 +64,7 @@ class SearchResult(BaseModel):
     type: Literal["search_result"]
     title: str
     source: str
-    content: list[Text]
+    content: chat.Many[Text]
 
     def part(self) -> Json:
         return _lines(self.title, self.source, *(block.text for block in self.content))
@@ -86,7 +86,7 @@ Part = Text | Image | Document | SearchResult | ToolReference
 class ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[Part, ByType]] | None = None
+    content: str | chat.Many[Annotated[Part, ByType]] | None = None
 
 
 class ToolUse(BaseModel):
@@ -111,7 +111,7 @@ class Opaque(BaseModel):
 
 class Message(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Annotated[Part | ToolResult | ToolUse | Thinking | Opaque, ByType]]
+    content: str | chat.Many[Annotated[Part | ToolResult | ToolUse | Thinking | Opaque, ByType]]
 
 
 def chat_messages(system: str | list[Text], messages: list[Message]) -> Iterator[Json]:

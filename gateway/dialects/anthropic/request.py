@@ -52,13 +52,13 @@ class OutputConfig(BaseModel):
 
 
 class MessagesRequest(chat.ClientRequest):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: str | list[Text] = ""
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: str | chat.Many[Text] = ""
     max_tokens: Annotated[Count, Field(ge=0)] | None = None
     stop_sequences: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(
         [], max_length=MAX_STOP_STRINGS
     )
-    tools: list[Tool] = []
+    tools: chat.Many[Tool] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()

@@ -3,12 +3,13 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine.protocol.web import MENDS_TEXT, json_response, read_json
+from engine.protocol.web import MENDS_TEXT, PARSED, json_response, read_json
 from gateway.dialects.base import Service
 from gateway.dialects.ollama import models
 from gateway.dialects.ollama.base import OllamaDialect
 from gateway.dialects.ollama.embed import Embed, Embeddings
 from gateway.dialects.ollama.generate import Chat, Generate
+from gateway.request.budget import aside
 
 __all__ = ["Chat", "routes"]
 
@@ -30,14 +31,15 @@ def _handler(service: Service, dialect: type[OllamaDialect]) -> Handler:
     relay = service.relay(dialect)
 
     async def handle(request: web.Request) -> web.StreamResponse:
-        """A request with no input asks to load a model. Long ones are not parsed twice to see."""
+        """A request with no input asks to load a model."""
         request[MENDS_TEXT] = True  # as Go's reader does for Ollama
         if (request.content_length or 0) <= LONGEST_LOAD_REQUEST:
             body = await read_json(request)
             if not any(map(body.get, dialect.inputs)):
-                asked = dialect(body)
+                asked = await aside(dialect, body)
                 service.model(request, asked.model)
                 return json_response(asked.loaded())
+            request[PARSED] = body
         return await relay(request)
 
     return handle

@@ -7,14 +7,14 @@ from pydantic import Field
 from engine.protocol.errors import Json
 from engine.protocol.options import Fields
 from gateway.dialects.chat_reply import Vectors
-from gateway.dialects.chat_request import present
+from gateway.dialects.chat_request import Many, present
 from gateway.dialects.ollama.base import OllamaDialect
 from gateway.request import calls
 from gateway.request.calls import Call
 
 
 class EmbedRequest(Fields):
-    input: str | list[str] = ""
+    input: str | Many[str] = ""
     prompt: str = ""
     truncate: bool = True
     dimensions: Annotated[int, Field(ge=0)] = 0

@@ -85,15 +85,15 @@ class Message(BaseModel):
     role: str
     content: str | None = None
     thinking: str | None = None
-    images: list[str] | None = None
-    tool_calls: list[ToolCall] | None = None
+    images: chat.Many[str] | None = None
+    tool_calls: chat.Many[ToolCall] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
 
 
 class ChatRequest(Generation):
-    messages: list[Message] = Field([], max_length=MAX_MESSAGES)
-    tools: list[Tool] = []
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    tools: chat.Many[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | None = Field(
         None, validation_alias=AliasChoices("tool_choice", AliasPath("options", "tool_choice"))
     )
@@ -109,7 +109,7 @@ class GenerateRequest(Generation):
     prompt: str = ""
     suffix: str = ""
     system: str = ""
-    images: list[str] = []
+    images: chat.Many[str] = []
     raw: bool = False
     template: Any = None
     context: Any = None
@@ -147,9 +147,24 @@ class GenerateRequest(Generation):
         return Call(path, chat.backend_body(sent, fields | self._common(sent)))
 
 
+class _Unanswered:
+    def __init__(self, made: list[Json]) -> None:
+        names = {call["id"]: call["function"]["name"] for call in made}
+        self.ids = set(names)
+        self._last_first: dict[str | None, list[str]] = {None: [*reversed(names)]}
+        for call_id, name in reversed(names.items()):
+            self._last_first.setdefault(name, []).append(call_id)
+
+    def first(self, name: str | None) -> str | None:
+        waiting = self._last_first.get(name, [])
+        while waiting and waiting[-1] not in self.ids:
+            waiting.pop()
+        return waiting[-1] if waiting else None
+
+
 def _chat_messages(messages: list[Message]) -> Iterator[Json]:
     """Ollama's calls need no ids, and templates do: a result answers the first call of its name."""
-    unanswered: dict[str, str] = {}
+    unanswered = _Unanswered([])
     for position, message in enumerate(messages):
         role, parts = message.role.lower(), _parts(message.content, message.images)
         if role == "assistant":
@@ -157,12 +172,11 @@ def _chat_messages(messages: list[Message]) -> Iterator[Json]:
                 chat.tool_call(call.id or f"call_{position}_{i}", call.name, call.arguments or {})
                 for i, call in enumerate(message.tool_calls or ())
             ]
-            unanswered = {call["id"]: call["function"]["name"] for call in made}
+            unanswered = _Unanswered(made)
             yield chat.assistant_message([message.thinking or ""], parts, made)
         elif role == "tool":
-            fitting = (id_ for id_, name in unanswered.items() if message.tool_name in (name, None))
-            call_id = message.tool_call_id or next(fitting, f"call_{position}")
-            unanswered.pop(call_id, None)
+            call_id = message.tool_call_id or unanswered.first(message.tool_name)
+            unanswered.ids.discard(call_id := call_id or f"call_{position}")
             yield chat.tool_message(call_id, parts)
         else:
             yield chat.message(role, parts)

@@ -26,7 +26,7 @@ class Image(BaseModel):
     image_url: str
 
 
-Content = str | list[Annotated[Text | Refusal | Image, Field(discriminator="type")]]
+Content = str | chat.Many[Annotated[Text | Refusal | Image, Field(discriminator="type")]]
 
 
 class Message(BaseModel):
@@ -41,8 +41,8 @@ class Thought(BaseModel):
 
 class Reasoning(BaseModel):
     type: Literal["reasoning"]
-    content: list[Thought] | None = None
-    summary: list[Thought] | None = None
+    content: chat.Many[Thought] | None = None
+    summary: chat.Many[Thought] | None = None
 
 
 class FunctionCall(BaseModel):
@@ -84,7 +84,7 @@ class MoreTools(BaseModel):
 
     type: Literal["tool_search_output", "additional_tools"]
     call_id: str | None = None
-    tools: list[Tool]
+    tools: chat.Many[Tool]
 
 
 class HostedCall(BaseModel):
@@ -117,7 +117,7 @@ def _listed(sent: Any) -> Any:
 
 
 T = TypeVar("T")
-Input = Annotated[list[T], BeforeValidator(_listed)]
+Input = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_listed)]
 """A request's `input`, where a text stands for one message."""
 _ITEMS = TypeAdapter(list[Item])
 

@@ -15,16 +15,19 @@ from pydantic import Field
 
 from engine.protocol.errors import Json, RequestError
 from engine.protocol.options import MAX_MESSAGES, Fields
+from engine.protocol.web import COPIES
 from gateway.auth.callers import USER
 from gateway.dialects.responses.items import Input, as_input
+from gateway.request.budget import aside, hold_body
 from gateway.state.seals import Seal, derived, new_secret
-from gateway.state.shelves import Shelves, TooLargeError, UnavailableError, size_of
+from gateway.state.shelves import Entry, Shelves, TooLargeError, UnavailableError, size_of
 from gateway.state.shelves_in_redis import RedisShelves
 
 SHELVES = web.AppKey[Shelves | RedisShelves]("shelves")
 MAX_HISTORY_BYTES = 16 * 2**20  # Redis does nothing else while it moves them
 MAX_ID_LENGTH = 256
 ITEM_SECRET_LENGTH = 32
+STORED_COPIES = 8  # as it was read, opened and parsed, and then as in any request
 
 TURN = "turn"
 """What a response added to its conversation, and the id of the response before."""
@@ -67,14 +70,19 @@ class Memory:
 
     async def recall(self, body: Json) -> History:
         """All that the request refers to, in one read. Raises RequestError if any of it is gone."""
-        sent = _Referring.read(body)
+        sent = await aside(_Referring.read, body)
         previous, items = sent.previous_response_id, [*sent.input]
         references = {at: _id_in(item, at) for at, item in enumerate(items) if _is_reference(item)}
         seals = {s: self._seal(s, ITEMS) for s in set(map(_secret_in, references.values()))}
         wanted = [*seals.values(), *([self._seal(previous, TURN)] if previous else [])]
         found = await self._read(wanted) if wanted else {}
-        earlier, size = self._conversation(previous, found)
-        outputs = {secret: orjson.loads(seal.open(found) or "{}") for secret, seal in seals.items()}
+        hold_body(STORED_COPIES * sum(map(len, found.values())))
+        earlier, size = await aside(self._conversation, previous, found)
+        outputs = await aside(
+            lambda: {
+                secret: orjson.loads(seal.open(found) or "{}") for secret, seal in seals.items()
+            }
+        )
         room = MAX_HISTORY_BYTES - size
         for at, item_id in references.items():
             if (item := outputs[_secret_in(item_id)].get(item_id)) is None:
@@ -83,24 +91,28 @@ class Memory:
             if (room := room - len(orjson.dumps(item))) < 0:
                 raise _too_large()
             items[at] = item
+        hold_body(COPIES * (MAX_HISTORY_BYTES - size - room))
         return History(previous, earlier, size, items)
 
     async def keep(self, history: History, response: Json) -> bool:
         """Whether it was stored. A reply is worth having even if it cannot be continued."""
-        own_id, previous, output = response["id"], history.previous_id, as_input(response["output"])
-        by_id = {item["id"]: kept for item, kept in zip(response["output"], output, strict=True)}
-        turn = orjson.dumps([previous, [*history.input, *output]])
-        entries = [
-            self._seal(own_id, TURN).entry(turn, self._seal(previous, TURN) if previous else None),
-            self._seal(item_secret(own_id), ITEMS).entry(orjson.dumps(by_id)),
-            self._seal(own_id, RESPONSE).entry(orjson.dumps(response)),
-        ]
+        entries = await aside(self._entries, history, response)
         if history.earlier_bytes + sum(size_of(e.data) for e in entries) > MAX_HISTORY_BYTES:
             return False
         try:
             return await self._shelves.write(entries)
         except UnavailableError:
             return False
+
+    def _entries(self, history: History, response: Json) -> list[Entry]:
+        own_id, previous, output = response["id"], history.previous_id, as_input(response["output"])
+        by_id = {item["id"]: kept for item, kept in zip(response["output"], output, strict=True)}
+        turn = orjson.dumps([previous, [*history.input, *output]])
+        return [
+            self._seal(own_id, TURN).entry(turn, self._seal(previous, TURN) if previous else None),
+            self._seal(item_secret(own_id), ITEMS).entry(orjson.dumps(by_id)),
+            self._seal(own_id, RESPONSE).entry(orjson.dumps(response)),
+        ]
 
     async def response(self, response_id: str) -> bytes:
         seal = self._seal(response_id, RESPONSE)

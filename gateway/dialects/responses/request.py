@@ -21,7 +21,7 @@ class NamedTool(BaseModel):
 class AllowedTools(BaseModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[Tool]
+    tools: chat.Many[Tool]
 
 
 class TextFormat(BaseModel):
@@ -46,13 +46,13 @@ class ResponsesRequest(chat.ClientRequest):
     earlier: list[Item] = []
     """The conversation that `previous_response_id` stands for. No client can set this."""
     input: Input[Item] = Field([], max_length=MAX_MESSAGES)
-    tools: list[Tool] = []
+    tools: chat.Many[Tool] = []
     tool_choice: NamedTool | AllowedTools | Literal["auto", "none", "required"] = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
     max_output_tokens: Annotated[Count, Field(ge=0)] | None = None
-    include: list[str] = []
+    include: chat.Many[str] = []
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
 
     @field_validator("conversation", "prompt", "background")

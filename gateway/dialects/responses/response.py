@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from itertools import count
 from typing import Any, Self
 
+import orjson
 from aiohttp import web
 
 from engine.protocol.errors import Json, RequestError
@@ -15,6 +16,7 @@ from gateway.dialects.chat_reply import Block
 from gateway.dialects.responses.memory import Memory, item_secret, new_response_id
 from gateway.dialects.responses.request import ResponsesRequest
 from gateway.request import calls
+from gateway.request.budget import aside, hold_reply
 from gateway.request.calls import Call
 
 # The request's fields that a response repeats, and their defaults.
@@ -33,6 +35,7 @@ ECHOED: Json = {
     "truncation": "disabled",
 }
 ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
+COPIES_AT_THE_END = 9  # of log-probabilities: one kept, four in events, and those joined
 PART_TYPES = {"thinking": "reasoning_text", "text": "output_text"}
 
 
@@ -52,7 +55,7 @@ class Responses(BlockwiseDialect):
     async def open(cls, body: Json, request: web.Request) -> Self:
         memory = Memory(request)
         history = await memory.recall(body)
-        dialect = cls(body | {"input": history.input}, history.earlier)
+        dialect = await aside(cls, body | {"input": history.input}, history.earlier)
         if dialect._request.store:
             dialect._keep = partial(memory.keep, history)
         return dialect
@@ -87,9 +90,7 @@ class Responses(BlockwiseDialect):
 
     def grew(self, block: Block, text: str) -> bytes:
         if block.kind == "text":
-            logprobs = self.transcript.logprobs[self._logprobs_sent :]
-            self._logprobs_sent += len(logprobs)
-            fields = {"delta": text, "logprobs": logprobs, **self._timings}
+            fields = {"delta": text, "logprobs": self._new_logprobs(), **self._timings}
             return self._within(block, "output_text.delta", **fields)
         if block.kind == "thinking":
             return self._within(block, "reasoning_text.delta", delta=text)
@@ -128,6 +129,17 @@ class Responses(BlockwiseDialect):
         head = {"type": "error", "sequence_number": next(self._sequence)}
         failed = self._response("failed") | {"error": cause}
         return event(head | cause | error.body(), "error") + self._event("failed", response=failed)
+
+    def _new_logprobs(self) -> list[Json]:
+        """The stream ends by repeating them all, so they are kept, as text."""
+        new = self.transcript.logprobs[self._logprobs_sent :]
+        self._logprobs_sent += len(new)
+        for score in new:
+            if runners_up := score.get("top_logprobs"):
+                text = orjson.dumps(runners_up).decode()
+                hold_reply(COPIES_AT_THE_END * len(text))
+                score["top_logprobs"] = orjson.Fragment(text)
+        return new
 
     def _in_progress(self, **fields: Any) -> bytes:
         return self._event("in_progress", response=self._response("in_progress"), **fields)

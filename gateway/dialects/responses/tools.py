@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from engine.protocol.errors import Json
 from gateway.dialects import chat_request as chat
 
 SEARCH = "tool_search"
+MAX_NAME_LENGTH = 256  # a namespace's is repeated for each of its tools
 CallType = Literal["function_call", "custom_tool_call", "tool_search_call"]
 CALL_TYPES: dict[str, CallType] = {
     "function": "function_call",
@@ -25,12 +26,12 @@ class InputFormat(BaseModel):
 
 class Tool(BaseModel):
     type: str
-    name: str = ""
+    name: str = Field("", max_length=MAX_NAME_LENGTH)
     description: str | None = None
     parameters: Json | None = None
     format: InputFormat | None = None
     execution: str | None = None
-    tools: list["Tool"] = []
+    tools: chat.Many["Tool"] = []
 
     @model_validator(mode="after")
     def _has_a_name(self) -> Self:

@@ -10,6 +10,8 @@ from engine.protocol.call_ids import short_call_id
 from engine.protocol.errors import Json
 from gateway.request.fitting.content import joined
 
+MOST_VALUES = 200_000
+
 
 class Step(NamedTuple):
     """An assistant's message, and all that follows until the next. The first may lack one."""
@@ -30,7 +32,7 @@ class Step(NamedTuple):
 def complete_arguments(messages: list[Json]) -> list[Json]:
     def completed(call: Json) -> Json:
         sent = call["function"].get("arguments")
-        if isinstance(_parsed(sent), dict):
+        if _is_too_dense(sent) or isinstance(_parsed(sent), dict):
             return call
         whole = {"arguments": sent} if sent and sent.strip() else {}
         return call | {"function": call["function"] | {"arguments": orjson.dumps(whole).decode()}}
@@ -174,6 +176,12 @@ def _without_calls(message: Json) -> Json:
 def _says_something(message: Json) -> bool:
     text = joined([message.get("content")])
     return not isinstance(text, str) or bool(text.strip())
+
+
+def _is_too_dense(arguments: Any) -> bool:
+    """Escaped, its values were not counted with the body's, and parsing them could fill memory."""
+    is_long = isinstance(arguments, str) and len(arguments) > MOST_VALUES
+    return is_long and sum(map(arguments.count, ",[{")) > MOST_VALUES
 
 
 def _parsed(arguments: Any) -> Any:
