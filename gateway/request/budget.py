@@ -22,6 +22,7 @@ KEY_PART = 0.75  # of what the other keys have left
 OWN_BYTES = MIB  # which a key may hold whatever the others do
 ADDRESSES_PER_BYTE = 4  # orjson reserves far more than it touches, and may crash if it cannot
 COLLECT_AFTER_BYTES = 64 * MIB
+UNWIND_SECONDS = 0.01  # for the request's last frames to go
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -70,9 +71,11 @@ class Budget:
     def grow(self, charge: Charge, more: int) -> None:
         own, is_large = self._by_key[charge.key], charge.size + more > LARGE_BYTES
         left = self._size * (LARGE_PART if is_large else 1) - (self.held - own)
-        if own + more > max(OWN_BYTES, left * KEY_PART) or (
-            is_large and not _has_addresses_for(self.held + more)
-        ):
+        is_capped = is_large and not _has_addresses_for(self.held + more)
+        if is_capped and self.held == charge.size:
+            message = "The gateway's limit on memory is too low for a request of this size."
+            raise NoMemoryError(message, status=413)
+        if is_capped or own + more > max(OWN_BYTES, left * KEY_PART):
             message = "The gateway has no memory to spare for a request of this size just now."
             raise NoMemoryError(message, status=503, retry_after=1)
         charge.size += more
@@ -84,7 +87,7 @@ class Budget:
         self._uncollected += freed
         if self._uncollected >= COLLECT_AFTER_BYTES:
             self._uncollected = 0
-            asyncio.get_running_loop().call_soon(gc.collect)
+            asyncio.get_running_loop().call_later(UNWIND_SECONDS, gc.collect)
 
 
 def hold_body(size: int) -> None:

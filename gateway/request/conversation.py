@@ -82,8 +82,9 @@ def _part_text(part: Any) -> str:
 
 def _essence(message: Json) -> bytes:
     """Leaves out what clients vary freely between turns and dialects, such as `cache_control`."""
-    role = "system" if message.get("role") in SYSTEM_ROLES else message.get("role")
-    essence = f"{role}\n".encode() + text_of(message.get("content")).encode()
+    role, said = message.get("role"), message.get("content")
+    text = said if type(said) is str else text_of(said)
+    essence = f"{'system' if role in SYSTEM_ROLES else role}\n".encode() + text.encode()
     calls = message.get("tool_calls")
     if isinstance(calls, list) and calls:
         return essence + orjson.dumps([isinstance(c, dict) and c.get("function") for c in calls])

@@ -128,20 +128,25 @@ class Dispatcher:
         while True:
             await self._fleet.changed.wait()
             self._fleet.changed.clear()
-            router = Router(self._index, self.running, self._elsewhere)
-            for ticket in self.queue.in_order(LOOK_AHEAD):
-                if self._placings[ticket].cancelled():  # and about to leave the queue
-                    continue
-                try:
-                    backends = self._reachable(ticket)
-                    if candidate := router.route(ticket, backends):
-                        self._placings[ticket].set_result(self._start(candidate, backends))
-                        self._fleet.changed.set()  # a pass sees only the head of each line
-                except Exception as error:  # which is that request's, and must not stop the loop
-                    self.queue.remove(ticket.user, ticket)
-                    self._placings[ticket].set_exception(error)
+            self._offer_all()  # a function, whose variables do not keep the last request in memory
             if self.queue:
                 self._has_waiters.set()
+
+    def _offer_all(self) -> None:
+        if not self.queue:
+            return
+        router = Router(self._index, self.running, self._elsewhere)
+        for ticket in self.queue.in_order(LOOK_AHEAD):
+            if self._placings[ticket].cancelled():  # and about to leave the queue
+                continue
+            try:
+                backends = self._reachable(ticket)
+                if candidate := router.route(ticket, backends):
+                    self._placings[ticket].set_result(self._start(candidate, backends))
+                    self._fleet.changed.set()  # a pass sees only the head of each line
+            except Exception as error:  # which is that request's, and must not stop the loop
+                self.queue.remove(ticket.user, ticket)
+                self._placings[ticket].set_exception(error)
 
     async def keep_looking_up(self) -> None:
         """Backlogs drain and other replicas finish without telling us."""
@@ -149,9 +154,11 @@ class Dispatcher:
             await self._has_waiters.wait()
             self._has_waiters.clear()
             await asyncio.sleep(RECONSIDER_SECONDS)
-            next_up = islice(self.queue.in_order(LOOK_AHEAD), LOOK_AHEAD)
-            await asyncio.gather(*map(self._inquire, list(next_up)))
+            await asyncio.gather(*map(self._inquire, self._next_up()))
             self._fleet.changed.set()
+
+    def _next_up(self) -> list[Ticket]:
+        return list(islice(self.queue.in_order(LOOK_AHEAD), LOOK_AHEAD))
 
     def _reachable(self, ticket: Ticket) -> list[Backend]:
         eligible = self._registry.eligible(ticket.user, ticket.model, ticket.call)

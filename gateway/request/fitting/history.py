@@ -53,6 +53,8 @@ def repair(messages: list[Json], needed: Collection[str]) -> tuple[list[Json], l
 
 def is_well_formed(message: Json) -> bool:
     """The repairs count on this. Anything else goes on as it is, for the backend to refuse."""
+    if len(message) == 2 and type(message.get("content")) is type(message.get("role")) is str:
+        return True
     said, calls = message.get("content"), message.get("tool_calls")
     return (
         isinstance(message.get("role"), str)

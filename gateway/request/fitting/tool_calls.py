@@ -64,6 +64,8 @@ def name_results(messages: list[Json]) -> list[Json]:
 
 def gather_results(messages: list[Json]) -> list[Json]:
     """Results come right after their calls, and one that answers no call becomes user text."""
+    if not _has_results(messages):
+        return messages
     result = []
     for step in _steps(messages):
         pairs = list(zip(step.after, step.answered(), strict=True))
@@ -75,6 +77,8 @@ def gather_results(messages: list[Json]) -> list[Json]:
 
 def order_results(messages: list[Json]) -> list[Json]:
     """For templates in which only its position says what call a result answers."""
+    if not _has_results(messages):
+        return messages
     result = []
     for step in _steps(messages):
         if len(step.calls) < 2:
@@ -150,6 +154,10 @@ def _as_user(message: Json) -> Json:
         return message
     content = joined(["<tool_response>", message.get("content"), "</tool_response>"])
     return {"role": "user", "content": content}
+
+
+def _has_results(messages: list[Json]) -> bool:
+    return any(message["role"] == "tool" for message in messages)
 
 
 def _steps(messages: list[Json]) -> list[Step]:
