@@ -21,7 +21,7 @@ LARGE_PART = 0.8  # of the budget. The rest is for small requests alone
 KEY_PART = 0.75  # of what the other keys have left
 OWN_BYTES = MIB  # which a key may hold whatever the others do
 ADDRESSES_PER_BYTE = 4  # orjson reserves far more than it touches, and may crash if it cannot
-COLLECT_AFTER_BYTES = 64 * MIB
+COLLECT_AFTER_BYTES = 32 * MIB
 UNWIND_SECONDS = 0.01  # for the request's last frames to go
 
 P = ParamSpec("P")
@@ -52,7 +52,7 @@ class Budget:
         self.turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._size = size
         self._by_key = Counter[str]()
-        self._uncollected = 0
+        self._uncollected = self._least_unexplained = 0
 
     @contextmanager
     def account(self, key: str) -> Iterator[None]:
@@ -69,6 +69,8 @@ class Budget:
                 self._collect_after(charge.size)
 
     def grow(self, charge: Charge, more: int) -> None:
+        if not more:
+            return
         own, is_large = self._by_key[charge.key], charge.size + more > LARGE_BYTES
         left = self._size * (LARGE_PART if is_large else 1) - (self.held - own)
         is_capped = is_large and not _has_addresses_for(self.held + more)
@@ -87,7 +89,16 @@ class Budget:
         self._uncollected += freed
         if self._uncollected >= COLLECT_AFTER_BYTES:
             self._uncollected = 0
-            asyncio.get_running_loop().call_later(UNWIND_SECONDS, gc.collect)
+            asyncio.get_running_loop().call_later(UNWIND_SECONDS, self._collect)
+
+    def _collect(self) -> None:
+        """It stops the loop for a moment, so it is left out while the process is not growing."""
+        if self._unexplained() > self._least_unexplained + COLLECT_AFTER_BYTES:
+            gc.collect()
+            self._least_unexplained = self._unexplained()
+
+    def _unexplained(self) -> int:
+        return int(psutil.Process().memory_info().rss) - self.held
 
 
 def hold_body(size: int) -> None:

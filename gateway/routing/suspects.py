@@ -14,14 +14,17 @@ from engine.protocol.errors import RequestError
 from gateway.backends.attempt import Attempt, Ticket
 from gateway.request.budget import aside
 
-REFUSED_SECONDS = 300  # clients send a failed request again by themselves
+REFUSED_SECONDS = 60  # clients send a failed request again by themselves
 MOST_REFUSED = 1024
 
 
 def must_wait(ticket: Ticket, running: Iterable[Attempt]) -> bool:
     """A stream that has begun is never tried again, so it need not be told apart any longer."""
     return ticket.is_suspect and any(
-        other.ticket.is_suspect and other.outcome.is_prefilling for other in running
+        other.ticket.is_suspect
+        and other.ticket.model == ticket.model
+        and other.outcome.is_prefilling
+        for other in running
     )
 
 

@@ -12,7 +12,7 @@ def test_lines_wait_for_a_reader_up_to_a_budget_and_the_rest_are_counted(monkeyp
     stream = Output(writing)
     for number in range(5000):
         stream.say(f"{number:099}")
-    with open(reading) as reader, ThreadPoolExecutor(1) as thread:
+    with os.fdopen(reading) as reader, ThreadPoolExecutor(1) as thread:
         lines = thread.submit(list, reader)
         stream.flush()
         os.close(writing)
