@@ -2,10 +2,8 @@
 
 import argparse
 import asyncio
-import ctypes
 import logging
 import os
-import platform
 import resource
 import signal
 import socket
@@ -28,6 +26,7 @@ from gateway.cli.flags import Commands, command, settings_of
 from gateway.cli.summary import summary
 from gateway.config.settings import Settings
 from gateway.observe.output import Output
+from gateway.request import allocator
 
 WORKER_SETTINGS = (
     "model", "host", "port", "api_key", *ModelSettings.model_fields,
@@ -36,7 +35,6 @@ WORKER_SETTINGS = (
 IDLE_CONNECTION_SECONDS = 75
 UNREAD_SECONDS = 120
 LAST_WORDS_SECONDS = 0.5
-MALLOC_OPTIONS = {-1: 16 * 2**20, -3: 4 * 2**20, -8: 1}  # trim and mmap thresholds, most arenas
 SWITCH_SECONDS = 0.0002  # the loop waits this long for a busy thread, after each system call
 
 
@@ -53,7 +51,7 @@ async def serve(arguments: argparse.Namespace) -> None:
     _log_to(stdout, stderr)
     sys.setswitchinterval(SWITCH_SECONDS)
     _allow_many_connections()
-    _return_freed_memory()
+    allocator.configure()
     runner = web.AppRunner(
         gateway.application(),
         handler_cancellation=True,  # a client that disconnects cancels its request
@@ -160,13 +158,6 @@ def _log_to(stdout: Output, stderr: Output) -> None:
     requests.propagate = False
     # Its messages about malformed requests quote their bytes, keys included.
     logging.getLogger("aiohttp.server").disabled = True
-
-
-def _return_freed_memory() -> None:
-    """glibc would keep freed buffers of up to 32 MiB, in a heap for each thread."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _allow_many_connections() -> None:

@@ -1,7 +1,6 @@
 """The memory that requests hold, and their long computations. Both are counted by key."""
 
 import asyncio
-import gc
 import resource
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from typing import ParamSpec, TypeVar
 import psutil
 
 from engine.protocol.errors import RequestError
+from gateway.request import allocator
 
 MIB = 2**20
 BUDGET_BYTES = 640 * MIB
@@ -94,7 +94,7 @@ class Budget:
     def _collect(self) -> None:
         """It stops the loop for a moment, so it is left out while the process is not growing."""
         if self._unexplained() > self._least_unexplained + COLLECT_AFTER_BYTES:
-            gc.collect()
+            allocator.release()
             self._least_unexplained = self._unexplained()
 
     def _unexplained(self) -> int:
