@@ -10,6 +10,8 @@ from engine.protocol.call_ids import short_call_id
 from engine.protocol.errors import Json
 from gateway.request.fitting.content import joined
 
+MOST_VALUES = 200_000
+
 
 class Step(NamedTuple):
     """An assistant's message, and all that follows until the next. The first may lack one."""
@@ -30,7 +32,7 @@ class Step(NamedTuple):
 def complete_arguments(messages: list[Json]) -> list[Json]:
     def completed(call: Json) -> Json:
         sent = call["function"].get("arguments")
-        if isinstance(_parsed(sent), dict):
+        if _is_too_dense(sent) or isinstance(_parsed(sent), dict):
             return call
         whole = {"arguments": sent} if sent and sent.strip() else {}
         return call | {"function": call["function"] | {"arguments": orjson.dumps(whole).decode()}}
@@ -62,6 +64,8 @@ def name_results(messages: list[Json]) -> list[Json]:
 
 def gather_results(messages: list[Json]) -> list[Json]:
     """Results come right after their calls, and one that answers no call becomes user text."""
+    if not _has_results(messages):
+        return messages
     result = []
     for step in _steps(messages):
         pairs = list(zip(step.after, step.answered(), strict=True))
@@ -73,6 +77,8 @@ def gather_results(messages: list[Json]) -> list[Json]:
 
 def order_results(messages: list[Json]) -> list[Json]:
     """For templates in which only its position says what call a result answers."""
+    if not _has_results(messages):
+        return messages
     result = []
     for step in _steps(messages):
         if len(step.calls) < 2:
@@ -150,6 +156,10 @@ def _as_user(message: Json) -> Json:
     return {"role": "user", "content": content}
 
 
+def _has_results(messages: list[Json]) -> bool:
+    return any(message["role"] == "tool" for message in messages)
+
+
 def _steps(messages: list[Json]) -> list[Step]:
     steps = [Step([], [], [])]
     for message in messages:
@@ -174,6 +184,12 @@ def _without_calls(message: Json) -> Json:
 def _says_something(message: Json) -> bool:
     text = joined([message.get("content")])
     return not isinstance(text, str) or bool(text.strip())
+
+
+def _is_too_dense(arguments: Any) -> bool:
+    """Escaped, its values were not counted with the body's, and parsing them could fill memory."""
+    is_long = isinstance(arguments, str) and len(arguments) > MOST_VALUES
+    return is_long and sum(map(arguments.count, ",[{")) > MOST_VALUES
 
 
 def _parsed(arguments: Any) -> Any:
