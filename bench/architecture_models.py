@@ -8,7 +8,7 @@ import itertools
 import string
 import subprocess
 import tempfile
-from importlib.metadata import distribution
+from importlib.metadata import version
 from pathlib import Path
 
 import gguf
@@ -38,9 +38,8 @@ def write(folder: Path, pattern: str = ".") -> list[Path]:
 
 
 def _generator() -> Path:
-    wheel, source = distribution("llama-cpp-python"), tools.llama_source()
-    libraries = tools.llama_libraries()
-    program = tools.TOOLS / f"test-llama-archs-{wheel.version}"
+    source, libraries = tools.llama_source(), tools.llama_libraries()
+    program = tools.TOOLS / f"test-llama-archs-{version('llama-cpp-python')}"
     includes = [f"-I{source / name}" for name in ("include", "common", "ggml/include", "vendor")]
     links = [f"-l{name}" for name in ("llama-common", "llama", "ggml", "ggml-base")]
     compile_ = ["c++", "-std=c++17", "-O0", *includes, source / "tests/test-llama-archs.cpp"]

@@ -75,12 +75,16 @@ def llama_source() -> Path:
     return source
 
 
+def llama_libraries() -> Path:
+    """The folder of the engine's own compiled llama.cpp."""
+    return Path(str(distribution("llama-cpp-python").locate_file("lib"))).resolve()
+
+
 def matching_llama_server() -> Path:
     """llama-server with the engine's own kernels, which makes it the fair peer. Takes a minute."""
-    wheel = distribution("llama-cpp-python")
-    build = TOOLS / f"peer-{wheel.version}"
+    build = TOOLS / f"peer-{version('llama-cpp-python')}"
     program = build / "bin" / "llama-server"
-    paths = [f"-DLLAMA_SOURCE={llama_source()}", f"-DLLAMA_LIBRARIES={wheel.locate_file('lib')}"]
+    paths = [f"-DLLAMA_SOURCE={llama_source()}", f"-DLLAMA_LIBRARIES={llama_libraries()}"]
     configure = ["cmake", "-S", str(Path(__file__).with_name("peer")), "-B", str(build), *paths]
     compile_ = ["cmake", "--build", str(build), "--target", "llama-server", "--parallel", "2"]
     with _alone(build.name):

@@ -14,7 +14,8 @@ from engine.sampling.lanes import Lanes
 
 T = TypeVar("T")
 
-USER_HEADER = "X-Warmslot-User"
+from engine.protocol.web import USER_HEADER
+
 CORES_PER_THREAD = 4  # of one user
 
 

@@ -10,8 +10,7 @@ from gateway.backends.client import BackendError
 from gateway.backends.fleet import Fleet, Loader
 from gateway.backends.local.model import State
 from gateway.config.settings import Settings
-from gateway.request.calls import CHAT, Call
-from gateway.request.fitting.media import modalities_in
+from gateway.request.calls import Call
 
 
 class Registry:
@@ -93,7 +92,7 @@ class Registry:
             backends = [
                 backend for backend in backends if backend.driver.can_serve(call)
             ] or backends
-            media = modalities_in(call.body["messages"]) if call.path == CHAT else set()
+            media = call.modalities
             backends = [
                 b for b in backends if not media & b.driver.template_rules.unread_media
             ] or backends

@@ -94,7 +94,7 @@ class Warming:
         user, body = request[USER], await read_json(request)
         call, results = Call(calls.CHAT, body), []
         asked = Asked(user, orjson.dumps(body), WeakKeyDictionary())
-        async with self._registry.loaded(user, call):
+        async with self._retries.loaded(user, call):
             for backend in self._intake.prepare(user, call)[2]:
                 if backend.is_up:
                     asked.digests[backend] = await self._digest(user, body, backend)
@@ -134,7 +134,9 @@ class Warming:
         self, backend: Backend, users: Collection[User], bodies: list[Json], renders_again: bool
     ) -> None:
         done = self._warmed.setdefault(backend, {})
-        for user, (number, body) in itertools.product(users, enumerate(bodies)):
+        can_chat = "completion" in backend.capabilities and not backend.driver.embeds
+        addressed = [{"model": backend.profile.model} | body for body in bodies if can_chat]
+        for user, (number, body) in itertools.product(users, enumerate(addressed)):
             is_harmless = len(users) == 1 or backend.driver.is_worth_warming(user.scope)
             digest = done.get((user.scope, number))
             if not is_harmless or (digest is not None and not (digest and renders_again)):

@@ -8,8 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
+from cachetools import TTLCache
+
 FILE = "ledger-v1.sqlite"  # the format's version
 KEPT_SECONDS = 30 * 86400
+RENEW_SECONDS = 3600
 LOCK_WAIT_SECONDS = 2
 TABLE = "CREATE TABLE IF NOT EXISTS records (name TEXT PRIMARY KEY, value TEXT, written REAL)"
 
@@ -36,9 +39,13 @@ class DiskRecords(UserDict[str, str]):
         self._thread = ThreadPoolExecutor(1, "ledger")
         self._database: sqlite3.Connection | None = None
         self._is_failing = False
+        self._renewed: TTLCache[str, None] = TTLCache(4096, RENEW_SECONDS)
 
     def __setitem__(self, name: str, value: str) -> None:
-        self.data[name] = value
+        """One that has not changed is written only now and then, so that it does not expire."""
+        if self.data.get(name) == value and name in self._renewed and not self._is_failing:
+            return
+        self.data[name], self._renewed[name] = value, None
         self._follow(name)
 
     def __delitem__(self, name: str) -> None:

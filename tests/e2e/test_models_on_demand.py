@@ -23,6 +23,7 @@ from tests.support.servers import (
     post,
     run,
     stream,
+    system,
     talking,
     user,
 )
@@ -143,6 +144,14 @@ def test_a_load_that_never_ends_gives_way_and_a_pin_is_tried_again(models, tmp_p
         monkeypatch.setattr(manager, "CONTESTED_LOAD_SECONDS", 0)
         assert chat(server, HI, model="sound").text
         assert "needed its room" in stuck.result().text
+
+
+def test_a_warm_prompt_is_for_every_model(models, tmp_path):
+    (prompt := tmp_path / "prompt.txt").write_text("Be kind." * 40)
+    flags = ("--model", models["full"], "--model", models["window"], "--warm", prompt)
+    with gateway(*flags) as server:
+        for name in ("full", "window"):
+            assert chat(server, [system(prompt.read_text()), *HI], model=name).cached > 320
 
 
 def test_a_request_that_names_no_model_loads_the_one_for_its_task(models, tmp_path):

@@ -100,8 +100,6 @@ class ManagedModel:
             )
 
     async def _wait(self, turn: asyncio.Future[None]) -> None:
-        if len(self.waiting) >= self.launcher.settings.max_queue:
-            raise RequestError("Too many requests are waiting.", status=503, retry_after=1)
         self.waiting[turn] = time.monotonic()
         self._wake.set()
         await turn

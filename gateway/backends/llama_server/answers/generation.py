@@ -4,10 +4,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+import orjson
 from aiohttp import ClientResponse
 
 from engine.protocol.errors import Json
 from engine.protocol.options import GenerationOptions, sampler_names
+from engine.protocol.web import Tally
 from gateway.backends import client
 from gateway.backends.attempt import Attempt
 from gateway.backends.llama_server.abandoned import hang_up
@@ -19,6 +21,7 @@ from gateway.backends.llama_server.answers.stopping import Stopping
 from gateway.backends.llama_server.answers.streams import EditedStream, WholeReply
 from gateway.backends.llama_server.server import Server
 from gateway.request import calls
+from gateway.request.budget import hold_reply
 
 # The server checks the others, and takes some values that the engine refuses.
 OPTIONS = ("stop", "n", "n_cmpl", "logprobs", "top_logprobs", "n_probs", "timings_per_token")
@@ -56,11 +59,13 @@ class Generation:
                 async for chunks in arrivals:
                     with client.as_expected():
                         for chunk in chunks:
+                            if any(choice.get("logprobs") for choice in chunk["choices"]):
+                                hold_reply(Tally.of(orjson.dumps(chunk)).memory)
                             whole.add(chunk)
             with client.as_expected():
                 return whole.body()
         async with self._attempt.backend.driver.send(self._attempt, fields=self._fields) as reply:
-            answer = await client.read_json(reply)
+            answer = await client.read_json(reply, keeps_bulk=self._is_chat)
         with client.as_expected():
             self._edit_logprobs(answer)
         return answer

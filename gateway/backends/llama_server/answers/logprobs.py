@@ -18,7 +18,11 @@ def edit(choice: Json, alternatives: int, *, keeps_silent: bool) -> None:
         return
     scores = [score for score in choice["logprobs"]["content"] if score["bytes"] or keeps_silent]
     for score in scores:
-        del score["top_probs" if "top_probs" in score else "top_logprobs"][alternatives:]
+        name = "top_probs" if "top_probs" in score else "top_logprobs"
+        if not alternatives:
+            score[name] = []
+        elif isinstance(score[name], list):  # a large reply's are not parsed
+            del score[name][alternatives:]
     choice["logprobs"] = {"content": scores}
     if "text" in choice and all("logprob" in score for score in scores):
         choice["logprobs"] = text_logprobs(scores)
