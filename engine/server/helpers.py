@@ -10,11 +10,10 @@ from aiohttp import web
 
 from engine.protocol.machine import usable_cores
 from engine.protocol.settings import SCOPE_HEADER
+from engine.protocol.web import USER_HEADER
 from engine.sampling.lanes import Lanes
 
 T = TypeVar("T")
-
-from engine.protocol.web import USER_HEADER
 
 CORES_PER_THREAD = 4  # of one user
 
