@@ -81,7 +81,7 @@ class Gateway:
         self._passthrough = Passthrough(registry, retries, self.journal)
         self._inspection = Inspection(intake, registry, dispatcher)
         self._service = GatewayService(self._relay, registry, self._inspection)
-        self._warming = warming.Warming(self.fleet, registry, intake, retries, self.keyring)
+        self._warming = warming.Warming(self.fleet, intake, retries, self.keyring)
         self.journal.listeners.append(self._warming.note)
         self._warm_prompts = [body for file in settings.warm for body in warming.read_prompts(file)]
 

@@ -27,7 +27,6 @@ from gateway.backends import client
 from gateway.backends.attempt import Attempt
 from gateway.backends.backend import Backend
 from gateway.backends.fleet import Fleet
-from gateway.backends.registry import Registry
 from gateway.config import loading
 from gateway.observe.record import Record
 from gateway.request import calls
@@ -74,11 +73,8 @@ class Asked(NamedTuple):
 
 
 class Warming:
-    def __init__(
-        self, fleet: Fleet, registry: Registry, intake: Intake, retries: Retries, keyring: Keyring
-    ) -> None:
+    def __init__(self, fleet: Fleet, intake: Intake, retries: Retries, keyring: Keyring) -> None:
         self._fleet = fleet
-        self._registry = registry
         self._intake = intake
         self._retries = retries
         self._keyring = keyring

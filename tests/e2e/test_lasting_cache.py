@@ -138,7 +138,8 @@ class Moved(datetime.datetime):
         return cls.fromisoformat(pathlib.Path({date!r}).read_text())
 
 if "engine" in sys.orig_argv:
-    from engine.chat import renderer, sandbox
+    from engine.chat import renderer
+    from engine.models.templates import sandbox
     sandbox.datetime, turn = Moved, renderer.Renderer.turn
     renderer.Renderer.turn = lambda self, body, scope, max_age=0: turn(self, body, scope, 0)
 elif not any(word.startswith("engine") for word in sys.orig_argv):

@@ -2,8 +2,9 @@
 
 import sqlite3
 import threading
-from collections.abc import Callable
-from contextlib import closing, suppress
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from engine.cache.stores.catalog import Catalog
@@ -83,6 +84,13 @@ class CatalogFile:
             catalog = Catalog(database)
             return question(catalog) if catalog.exists else None
 
-    def _connect(self, options: str, wait: float) -> closing[sqlite3.Connection]:
+    @contextmanager
+    def _connect(self, options: str, wait: float) -> Iterator[sqlite3.Connection]:
         address = f"{self._path.absolute().as_uri()}?{options}"
-        return closing(sqlite3.connect(address, wait, isolation_level=None, uri=True))
+        with closing(sqlite3.connect(address, wait, isolation_level=None, uri=True)) as database:
+            try:
+                yield database
+            except Exception as error:
+                # A cursor that lived on in its frames would keep the lock, closed or not.
+                traceback.clear_frames(error.__traceback__)
+                raise
