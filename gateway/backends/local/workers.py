@@ -25,6 +25,8 @@ SAVE_SECONDS = 60  # for writing the cache to disk at shutdown
 TIDY_SECONDS = 5  # for a download that is stopped
 MOST_RAM_BY_DEFAULT = 8 * 2**30
 SHARE_OF_FREE_RAM = 4
+# llama.cpp zeroes its pool at the start, which then takes a seventh of the time.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class WorkerSupervisor(Supervisor):
@@ -56,7 +58,7 @@ class WorkerSupervisor(Supervisor):
             self.settings.socket = self._folder / self.name
         self._busy_models = 1
         self.stop_seconds = self.settings.drain_seconds + SAVE_SECONDS
-        return await python("-m", "engine")
+        return await python("-m", "engine", env=HUGE_PAGES | os.environ)
 
     async def _wait_until_ready(self, process: Process) -> None:
         assert process.stdin and process.stdout
