@@ -8,7 +8,7 @@ import string
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from statistics import median
@@ -28,6 +28,7 @@ FRESH = "@@@@@@@@"  # becomes another number in each request, so that no cache h
 KEYS = "".join(f'[[keys]]\nname = "{name}"\nkey = "{name}"\n' for name in ("heavy", "quiet"))
 SAMPLES, PAUSE_SECONDS, HEAD_START_SECONDS, GIVE_UP_SECONDS = 12, 0.3, 1.5, 45
 LINES_TO_FILL_A_PIPE = 400
+PIECE_BYTES = 2**18
 
 
 class Neighbour(NamedTuple):
@@ -38,13 +39,20 @@ class Neighbour(NamedTuple):
     async def run(self, http: aiohttp.ClientSession, url: str, statuses: Counter[int]) -> None:
         """Until it is cancelled."""
         encoded = await asyncio.to_thread(lambda: orjson.dumps(self.body()))
-        head, _, rest = encoded.partition(FRESH.encode())
+        start, whole = encoded.index(FRESH.encode()), memoryview(encoded)
+        length = {"Content-Length": str(len(encoded))}
+
+        async def body() -> AsyncIterator[bytes]:
+            """In pieces, since copying 60 MB would hold up the quiet key's client too."""
+            yield b"%s%08d" % (whole[:start], random.randrange(10**8))
+            for offset in range(start + len(FRESH), len(whole), PIECE_BYTES):
+                yield bytes(whole[offset : offset + PIECE_BYTES])
+                await asyncio.sleep(0)
 
         async def keep_sending() -> None:
             while True:
-                data = b"%s%d%s" % (head, random.getrandbits(26), rest)
                 with suppress(aiohttp.ClientError):  # refused before it had all been sent
-                    async with http.post(url + self.path, data=data) as reply:
+                    async with http.post(url + self.path, data=body(), headers=length) as reply:
                         statuses[reply.status] += 1
                         async for _ in reply.content.iter_any():
                             pass

@@ -70,7 +70,8 @@ def swap_table(setup: Setup) -> Iterator[str]:
                 yield server
 
     ours: dict[str, Start] = {
-        "Engine": lambda: gateway(source=str(setup.model)),
+        "Engine": lambda: gateway(source=str(setup.model), kv_tokens=str(CONTEXT)),
+        "Engine, with its default pool": lambda: gateway(source=str(setup.model)),
         "`command`": lambda: gateway(command=f"'{setup.peer}' -m '{setup.model}' -c {CONTEXT}"),
     }
     peers: dict[str, Start] = {"defaults": router, "-fa off": lambda: router("-fa", "off")}

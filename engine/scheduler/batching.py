@@ -16,6 +16,7 @@ from engine.speculation.proposer import Ongoing, Proposer
 
 # How long a step may take while nobody is reading. New requests and disconnects wait that long.
 UNWATCHED_STEP_SECONDS = 1.0
+COMPANY_SECONDS = 10.0  # of computing, for which another user is expected to ask again
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Batcher:
         self._speed = chunks.PrefillSpeed()
         self._turns = AdapterTurns()
         self._prompt_turns = PromptTurns()
+        self._latest_user: str | None = None
+        self._alone_for = COMPANY_SECONDS
 
     def decodes(self, running: Sequence[Job]) -> Batch:
         jobs = [job for job in self._turns.choose(running) if job.is_decoding]
@@ -56,7 +59,8 @@ class Batcher:
         first, *others = self._prompt_turns.in_order(jobs)
         jobs = [first, *(job for job in others if limits.on_gpu or self._are_alike(first, job))]
         seconds = UNWATCHED_STEP_SECONDS
-        if any(job.has_reader and (job.is_decoding or job.sampling) for job in running):
+        is_read = any(job.has_reader and (job.is_decoding or job.sampling) for job in running)
+        if is_read or self._alone_for < COMPANY_SECONDS:
             seconds = limits.watched_step_seconds
         if first.is_background:
             seconds = limits.watched_step_seconds / 4
@@ -71,6 +75,11 @@ class Batcher:
 
     def observe(self, batch: Sequence[tuple[Job, Run]], seconds: float) -> None:
         self._turns.observe(seconds)
+        self._alone_for += seconds
+        if self._latest_user != (user := batch[0][0].user):
+            if self._latest_user is not None:
+                self._alone_for = 0.0
+            self._latest_user = user
         is_decode = all(job.is_decoding for job, _ in batch)
         if self._proposer:
             self._proposer.observe([run for _, run in batch], seconds, is_decode=is_decode)

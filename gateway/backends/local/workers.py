@@ -25,7 +25,7 @@ SAVE_SECONDS = 60  # for writing the cache to disk at shutdown
 TIDY_SECONDS = 5  # for a download that is stopped
 MOST_RAM_BY_DEFAULT = 8 * 2**30
 SHARE_OF_FREE_RAM = 4
-# llama.cpp zeroes its pool at the start, which then takes a seventh of the time.
+# llama.cpp zeroes its pool at the start, which these make several times quicker.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 

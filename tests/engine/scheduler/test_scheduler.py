@@ -16,7 +16,7 @@ from engine.protocol.adapters import Scaled
 from engine.protocol.blocks import root_hash
 from engine.protocol.errors import RequestError
 from engine.protocol.tokens import as_tokens
-from engine.scheduler.batching import Limits
+from engine.scheduler.batching import Batcher, Limits
 from engine.scheduler.job import Job
 from engine.scheduler.plan import Results, Sampled
 from engine.scheduler.reports import Finished, Piece
@@ -173,6 +173,19 @@ def test_replies_and_prompts_take_turns_on_a_cpu_and_share_a_batch_on_a_gpu():
 
     assert batches(on_gpu=False) == [["reply"], ["prompt"]] * 2
     assert batches(on_gpu=True) == [["reply", "prompt"]] * 4
+
+
+@pytest.mark.parametrize(("users", "tokens"), [("aa", 256), ("ba", 64)])
+def test_a_long_prompt_takes_shorter_steps_while_another_user_is_about(users, tokens):
+    engine = StandIn()
+    batcher = Batcher(engine.scheduler.pool, Limits(context=2048, batch=512), None)
+    for user in users:
+        job = engine.add([ord(user)] * 1000, user=user)
+        job.slot = engine.scheduler.pool.slots[0]
+        batcher.observe([(job, job.run(256))], seconds=1.0)
+
+    [(_, run)] = batcher.prefills([job], [])
+    assert tokens <= len(run.tokens) + 64 and len(run.tokens) < tokens + 64
 
 
 def adapted(engine, scale, length, max_tokens):
