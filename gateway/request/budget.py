@@ -2,6 +2,7 @@
 
 import asyncio
 import resource
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,6 +23,10 @@ KEY_PART = 0.75  # of what the other keys have left
 OWN_BYTES = MIB  # which a key may hold whatever the others do
 ADDRESSES_PER_BYTE = 4  # orjson reserves far more than it touches, and may crash if it cannot
 COLLECT_AFTER_BYTES = 32 * MIB
+# Parsing holds everyone up. So while others are about, a large request goes on counting against its
+# key for several times as long as that took.
+COMPANY_SECONDS = 10.0
+FORGIVEN_BYTES_PER_SECOND = 48 * MIB
 UNWIND_SECONDS = 0.01  # for the request's last frames to go
 
 P = ParamSpec("P")
@@ -52,11 +57,17 @@ class Budget:
         self.turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._size = size
         self._by_key = Counter[str]()
+        self._owed = Counter[str]()
+        self._latest_key: str | None = None
+        self._company_until = 0.0
         self._uncollected = self._least_unexplained = 0
 
     @contextmanager
     def account(self, key: str) -> Iterator[None]:
         """Within the block, this module's functions act on behalf of this key."""
+        if self._latest_key not in (None, key):
+            self._company_until = time.monotonic() + COMPANY_SECONDS
+        self._latest_key = key
         token = _current.set(charge := Charge(self, key))
         try:
             yield
@@ -67,6 +78,8 @@ class Budget:
             self._by_key[key] -= charge.size
             if charge.size > LARGE_BYTES:
                 self._collect_after(charge.size)
+                if not _current.get():  # or it was only a passing part of a request
+                    self._owe(key, charge.size)
 
     def grow(self, charge: Charge, more: int) -> None:
         if not more:
@@ -77,12 +90,19 @@ class Budget:
         if is_capped and self.held == charge.size:
             message = "The gateway's limit on memory is too low for a request of this size."
             raise NoMemoryError(message, status=413)
-        if is_capped or own + more > max(OWN_BYTES, left * KEY_PART):
+        owed = self._owed[charge.key] * is_large
+        if is_capped or own + owed + more > max(OWN_BYTES, left * KEY_PART):
             message = "The gateway has no memory to spare for a request of this size just now."
             raise NoMemoryError(message, status=503, retry_after=1)
         charge.size += more
         self._by_key[charge.key] += more
         self.held += more
+
+    def _owe(self, key: str, size: int) -> None:
+        if time.monotonic() < self._company_until:
+            self._owed[key] += size
+            seconds = size / FORGIVEN_BYTES_PER_SECOND
+            asyncio.get_running_loop().call_later(seconds, self._owed.subtract, {key: size})
 
     def _collect_after(self, freed: int) -> None:
         """An error's traceback keeps a body in a cycle, and Python goes by objects, not bytes."""

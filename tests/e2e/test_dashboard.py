@@ -13,6 +13,7 @@ from engine.protocol.blocks import BLOCK_TOKENS
 from gateway.observe.dashboard.history import STEPS_PER_SPAN, Series
 from gateway.observe.record import Record
 from tests.support import servers
+from tests.support.local_models import table
 from tests.support.servers import chat, eventually, http, system, text, user
 
 ADMIN_KEY, BOT_KEY = "the-admins-key", "the-bots-key"
@@ -227,3 +228,12 @@ def test_a_series_counts_only_its_span_and_forgets_the_rest():
     assert series.describe(now + 150)["totals"]["prompt_tokens"] == 10 * STEPS_PER_SPAN / 2
     assert series.describe(now - 300)["totals"]["requests"] == 0
     assert series.is_empty(now + 300) and not series.is_empty(now + 290)
+
+
+def test_models_that_are_not_loaded_have_tiles(page, models, tmp_path):
+    tables = table("resting", source=models["full"]) + table("<b>typo", source="gone.gguf")
+    (file := tmp_path / "models.toml").write_text(tables)
+    with servers.gateway("--config", file) as server:
+        page.goto(server.url + "/dashboard")
+        tiles = page.locator("article.backend")
+        expect(tiles).to_contain_text(["restingNot loaded", "<b>typoFailed to load: Model"])

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[2]
     [
         ("", "--model or an --upstream"),
         ("--model /nowhere/model.gguf", "/nowhere/model.gguf"),
+        ("-m /nowhere/model.gguf --alias coder", "/nowhere/model.gguf"),
         ("--model {readme}", "not a GGUF"),
         ("--model {broken}", "cannot load"),
         ("--model {full} --port 99999", "port"),

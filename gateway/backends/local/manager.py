@@ -68,7 +68,7 @@ class Manager:
         for model in wanted:
             if model.state != "failed" and not model.is_prepared:
                 await self._prepare(model)
-            _insist_on(model)
+            self._insist_on(model)
         fitting: list[ManagedModel] = []
         for model in (model for model in wanted if model.is_prepared):
             if model.settings.pin or self._room.holds([m.least for m in (*fitting, model)]):
@@ -77,13 +77,18 @@ class Manager:
         for model in fitting:
             self._grant(model)
             await self._load(model)
-            _insist_on(model)
+            self._insist_on(model)
         self._changes.spawn(self._run())
 
     async def stop(self) -> None:
         await self._changes.cancel()
         loaded = (model for model in self.models if model.grant and model.state != "stopping")
         await asyncio.gather(*self._unloads, *map(self._unload, loaded))
+
+    def _insist_on(self, model: ManagedModel) -> None:
+        """A mistake in `--model` stops the start. A named model's harms no other model."""
+        if model.state == "failed" and (len(self.models) == 1 or not model.settings.name):
+            raise StartupError(model.problem)
 
     async def _run(self) -> None:
         while True:
@@ -249,9 +254,3 @@ def _is_busy(model: ManagedModel) -> bool:
     if model.state != "starting":
         return bool(model.running)
     return bool(model.waiting) and time.monotonic() - model.load_began < CONTESTED_LOAD_SECONDS
-
-
-def _insist_on(model: ManagedModel) -> None:
-    """A mistake in `--model` stops the start. A `[[model]]` table's harms no other model."""
-    if model.state == "failed" and not model.settings.name:
-        raise StartupError(model.problem)

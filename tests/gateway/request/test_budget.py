@@ -32,6 +32,17 @@ async def test_each_key_leaves_room_for_the_next_and_small_requests_always_pass(
     assert shared.held == 0
 
 
+@pytest.mark.parametrize(("keys", "again"), [("aa", 1), ("ba", 0)])
+async def test_a_key_rests_after_a_huge_request_only_while_others_are_about(keys, again):
+    shared = Budget()
+    for key in keys:
+        with shared.account(key):
+            hold_body(240 * MIB * (key == "a"))
+    with ExitStack() as stack:
+        assert fill(stack, shared, "a", 240 * MIB) == again
+        assert fill(stack, shared, "a", MIB) > 0
+
+
 async def test_any_body_fits_alone_but_not_any_reply():
     shared = Budget()
     with shared.account("a"):
