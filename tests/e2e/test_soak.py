@@ -192,7 +192,8 @@ async def test_no_wrong_answer_hang_or_leak(models, redis, config, tmp_path):
     outcomes, backends = traffic.outcomes, traffic.backends
     megabytes = {name: by_thirds(samples) for name, samples in faults.memory.items()}
     print(outcomes, f"{faults.done.total()} faults", backends, traffic.heavy, megabytes)
-    assert len(backends) == 4 or not IS_LONG
+    # A stream that has waited long was sent its headers before it had a backend.
+    assert len(backends.keys() - {None}) == 4 or not IS_LONG
     assert 0 < backends["worker-0"] <= backends.total() * 2 / 3
     assert outcomes["correct"] > 10 * outcomes["error"] and outcomes["cancelled"]
     assert traffic.heavy and traffic.heavy.keys() <= {200, 400, 413, 429, 502, 503}
