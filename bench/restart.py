@@ -95,4 +95,4 @@ def _compare(
     for name in ours:
         own = [run[name] for run in runs]
         ratio = median(peer / one for one, peer in zip(own, best, strict=True))
-        yield f"| {name} | {median(own):.2f} s | {median(best):.2f} s | {ratio:.0f}x |"
+        yield f"| {name} | {median(own):.2f} s | {median(best):.2f} s | {ratio:.1f}x |"

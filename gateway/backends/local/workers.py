@@ -25,8 +25,14 @@ SAVE_SECONDS = 60  # for writing the cache to disk at shutdown
 TIDY_SECONDS = 5  # for a download that is stopped
 MOST_RAM_BY_DEFAULT = 8 * 2**30
 SHARE_OF_FREE_RAM = 4
-# llama.cpp zeroes its pool at the start, which these make several times quicker.
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# Every swap waits for a worker's start.
+QUICK_START = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # llama.cpp zeroes all of its pool
+    "OPENBLAS_NUM_THREADS": "1",  # numpy would start one for each core
+    "PYDANTIC_DISABLE_PLUGINS": "1",  # it would search every package
+}
+# aiohttp reads them all as it is imported, and a worker connects to nothing.
+NO_AUTHORITIES = {"SSL_CERT_FILE": os.devnull, "SSL_CERT_DIR": os.devnull}
 
 
 class WorkerSupervisor(Supervisor):
@@ -58,7 +64,7 @@ class WorkerSupervisor(Supervisor):
             self.settings.socket = self._folder / self.name
         self._busy_models = 1
         self.stop_seconds = self.settings.drain_seconds + SAVE_SECONDS
-        return await python("-m", "engine", env=HUGE_PAGES | os.environ)
+        return await python("-m", "engine", env=QUICK_START | os.environ | NO_AUTHORITIES)
 
     async def _wait_until_ready(self, process: Process) -> None:
         assert process.stdin and process.stdout
