@@ -51,6 +51,8 @@ class Access:
                 return preflight
             if USER not in request:
                 return await handler(request)
+            if pause := self._budget.pause_before(request[USER].name, request.content_length or 0):
+                await asyncio.sleep(pause)
             with self._budget.account(request[USER].name):
                 request[HOLD] = hold_body
                 response = await handler(request)

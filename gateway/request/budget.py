@@ -13,6 +13,7 @@ from typing import ParamSpec, TypeVar
 import psutil
 
 from engine.protocol.errors import RequestError
+from engine.protocol.settings import MAX_BODY_BYTES
 from gateway.request import allocator
 
 MIB = 2**20
@@ -23,10 +24,10 @@ KEY_PART = 0.75  # of what the other keys have left
 OWN_BYTES = MIB  # which a key may hold whatever the others do
 ADDRESSES_PER_BYTE = 4  # orjson reserves far more than it touches, and may crash if it cannot
 COLLECT_AFTER_BYTES = 32 * MIB
-# Parsing holds everyone up. So while others are about, a large request goes on counting against its
-# key for several times as long as that took.
+# Parsing holds everyone up. So while others are about, a key's huge bodies are spaced out.
+HUGE_BODY_BYTES = 8 * MIB
 COMPANY_SECONDS = 10.0
-FORGIVEN_BYTES_PER_SECOND = 48 * MIB
+BODY_BYTES_PER_SECOND = 16 * MIB
 UNWIND_SECONDS = 0.01  # for the request's last frames to go
 
 P = ParamSpec("P")
@@ -57,7 +58,7 @@ class Budget:
         self.turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._size = size
         self._by_key = Counter[str]()
-        self._owed = Counter[str]()
+        self._next_huge_at: dict[str, float] = {}
         self._latest_key: str | None = None
         self._company_until = 0.0
         self._uncollected = self._least_unexplained = 0
@@ -78,8 +79,16 @@ class Budget:
             self._by_key[key] -= charge.size
             if charge.size > LARGE_BYTES:
                 self._collect_after(charge.size)
-                if not _current.get():  # or it was only a passing part of a request
-                    self._owe(key, charge.size)
+
+    def pause_before(self, key: str, body_bytes: int) -> float:
+        """The seconds to wait before reading it. Those who wait together go on together."""
+        now = time.monotonic()
+        if body_bytes < HUGE_BODY_BYTES or now > self._company_until:
+            return 0.0
+        if (due := self._next_huge_at.get(key, 0.0)) > now:
+            return due - now
+        self._next_huge_at[key] = now + min(body_bytes, MAX_BODY_BYTES) / BODY_BYTES_PER_SECOND
+        return 0.0
 
     def grow(self, charge: Charge, more: int) -> None:
         if not more:
@@ -90,19 +99,12 @@ class Budget:
         if is_capped and self.held == charge.size:
             message = "The gateway's limit on memory is too low for a request of this size."
             raise NoMemoryError(message, status=413)
-        owed = self._owed[charge.key] * is_large
-        if is_capped or own + owed + more > max(OWN_BYTES, left * KEY_PART):
+        if is_capped or own + more > max(OWN_BYTES, left * KEY_PART):
             message = "The gateway has no memory to spare for a request of this size just now."
             raise NoMemoryError(message, status=503, retry_after=1)
         charge.size += more
         self._by_key[charge.key] += more
         self.held += more
-
-    def _owe(self, key: str, size: int) -> None:
-        if time.monotonic() < self._company_until:
-            self._owed[key] += size
-            seconds = size / FORGIVEN_BYTES_PER_SECOND
-            asyncio.get_running_loop().call_later(seconds, self._owed.subtract, {key: size})
 
     def _collect_after(self, freed: int) -> None:
         """An error's traceback keeps a body in a cycle, and Python goes by objects, not bytes."""

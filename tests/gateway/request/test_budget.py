@@ -32,15 +32,15 @@ async def test_each_key_leaves_room_for_the_next_and_small_requests_always_pass(
     assert shared.held == 0
 
 
-@pytest.mark.parametrize(("keys", "again"), [("aa", 1), ("ba", 0)])
-async def test_a_key_rests_after_a_huge_request_only_while_others_are_about(keys, again):
+@pytest.mark.parametrize(("keys", "waits"), [("aa", False), ("ba", True)])
+def test_huge_bodies_are_spaced_out_only_while_others_are_about(keys, waits):
     shared = Budget()
     for key in keys:
         with shared.account(key):
-            hold_body(240 * MIB * (key == "a"))
-    with ExitStack() as stack:
-        assert fill(stack, shared, "a", 240 * MIB) == again
-        assert fill(stack, shared, "a", MIB) > 0
+            assert shared.pause_before(key, MIB) == 0
+    first, second = (shared.pause_before("a", 60 * MIB) for _ in range(2))
+    assert first == 0 and (second > 0) == waits
+    assert shared.pause_before("a", MIB) == shared.pause_before("b", 60 * MIB) == 0
 
 
 async def test_any_body_fits_alone_but_not_any_reply():
