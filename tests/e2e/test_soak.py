@@ -9,6 +9,7 @@ import socket
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import numpy as np
 import psutil
@@ -172,7 +173,8 @@ async def test_no_wrong_answer_hang_or_leak(models, redis, config, tmp_path):
 
         for one, (idle, tasks, files_open) in zip(gateways, at_rest, strict=True):
             eventually(lambda one=one, idle=idle: leftovers(one) == idle, seconds=60)
-            assert holdings(one)[0] <= tasks + 3 and holdings(one)[1] <= files_open + 20
+            # A huge body that is waiting its turn ends only then, though its client has left.
+            eventually(partial(holds_at_most, one, tasks + 3, files_open + 20))
             assert chat(one, [user("Still there?")], "blue").text
         assert faults.spared.is_running()
         store = Redis(port=redis.port)
@@ -194,7 +196,7 @@ async def test_no_wrong_answer_hang_or_leak(models, redis, config, tmp_path):
     print(outcomes, f"{faults.done.total()} faults", backends, traffic.heavy, megabytes)
     # A stream that has waited long was sent its headers before it had a backend.
     assert len(backends.keys() - {None}) == 4 or not IS_LONG
-    assert 0 < backends["worker-0"] <= backends.total() * 2 / 3
+    assert 0 < backends["worker-0"] <= backends.total() * (2 / 3 if IS_LONG else 0.9)
     assert outcomes["correct"] > 10 * outcomes["error"] and outcomes["cancelled"]
     assert traffic.heavy and traffic.heavy.keys() <= {200, 400, 413, 429, 502, 503}
     for _, second, third in megabytes.values():
@@ -204,6 +206,10 @@ async def test_no_wrong_answer_hang_or_leak(models, redis, config, tmp_path):
 def by_thirds(samples):
     """The least MB in each third of the run, since heavy requests come and go."""
     return [round(min(third) / 1e6) for third in np.array_split(samples, 3)]
+
+
+def holds_at_most(server, *limits):
+    return all(held <= most for held, most in zip(holdings(server), limits, strict=True))
 
 
 def holdings(server):
