@@ -30,3 +30,11 @@ def models(tmp_path_factory):
 @pytest.fixture(params=list(tiny_models.ARCHITECTURES))
 def kind(request):
     return request.param
+
+
+@pytest.fixture
+def adapters(tmp_path):
+    paths = [tmp_path / f"adapter-{seed}.gguf" for seed in range(2)]
+    for seed, path in enumerate(paths):
+        tiny_models.write_adapter(path, seed=seed)
+    return paths

@@ -6,7 +6,6 @@ from itertools import combinations
 
 import pytest
 
-from tests.support import tiny_models
 from tests.support.servers import (
     LOGPROBS,
     chat,
@@ -28,14 +27,6 @@ CHOICES = [
     {"lora": [{"id": 0, "scale": -0.5}, {"id": 1, "scale": 1}]},
     {"lora": [{"id": 1, "scale": 0}]},
 ]
-
-
-@pytest.fixture
-def adapters(tmp_path):
-    paths = [tmp_path / f"adapter-{seed}.gguf" for seed in range(2)]
-    for seed, path in enumerate(paths):
-        tiny_models.write_adapter(path, seed=seed)
-    return paths
 
 
 @pytest.fixture

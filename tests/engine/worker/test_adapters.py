@@ -13,14 +13,6 @@ PROMPT = letters(random.Random(1), 150)
 DISK = {"cache_disk": 64 * MIB}
 
 
-@pytest.fixture
-def adapters(tmp_path):
-    paths = [tmp_path / f"adapter-{seed}.gguf" for seed in range(2)]
-    for seed, path in enumerate(paths):
-        tiny_models.write_adapter(path, seed=seed)
-    return paths
-
-
 def asking(*scales):
     return {"lora": [{"id": n, "scale": s} for n, s in enumerate(scales) if s is not None]}
 
